@@ -1,0 +1,1 @@
+"""The admin site: API, pages, access and metrics."""

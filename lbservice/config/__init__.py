@@ -1,0 +1,1 @@
+"""Typed settings, from the file, the flags and a kubeconfig."""

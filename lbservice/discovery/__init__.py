@@ -1,0 +1,1 @@
+"""Sources of server lists, and of fleet-wide drains."""

@@ -1,0 +1,1 @@
+"""Health checks: one agent for each server, and the probes that it runs."""

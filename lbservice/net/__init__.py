@@ -1,0 +1,1 @@
+"""Dialling, client TLS and HTTP, shared by the proxy, the checks and discovery."""

@@ -1,0 +1,1 @@
+"""Proxying: accept a client, race dials for it, and move its bytes."""

@@ -1,0 +1,1 @@
+"""What outlasts a restart: history, drains and saved lists."""
