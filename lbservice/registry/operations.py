@@ -97,7 +97,9 @@ class Operations(Roster):
         if address is not None:
             target = self.find(address)
             if not target.good:
-                condition = "drained" if target.drain else target.state.name if target.listed else "not listed"
+                condition = (
+                    "drained" if target.drain else target.state.name if target.listed else "not listed"
+                )
                 raise Refused(f"{address} is {condition}; failback needs a listed, undrained, healthy server")
         elif self.good:
             target = self._ranked([s for s in self.good if s.state is ACTIVE] or self.good)[0]

@@ -100,7 +100,7 @@ class Registry(Operations):
         return server.failing or (server.state is STANDBY and server.trouble_since is not None)
 
     def dial_started(self, address: Address) -> int:
-        """Returns a ticket for ``dial_won``. Each dial ends in that, ``dial_failed`` or ``dial_abandoned``."""
+        """A ticket for ``dial_won``. Each dial ends in that, ``dial_failed`` or ``dial_abandoned``."""
         server = self.servers[address]
         server.dials += 1
         server.last_turn = self._turn = self._turn + 1

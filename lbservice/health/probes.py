@@ -1,0 +1,100 @@
+"""The four kinds of check: tcp, tls, http and https."""
+
+import re
+from dataclasses import replace
+
+from lbservice.address import Address
+from lbservice.net.channel import Access, Connector
+from lbservice.net.http import HttpClient, Response
+from lbservice.net.tls import expiry_of
+from lbservice.outcome import Finding, Outcome
+from lbservice.text import printable
+
+MOST_BYTES = 64 * 1024
+_SHUTDOWN = re.compile(rb"^\[-\]shutdown failed", re.MULTILINE)
+_FAILED_PART = re.compile(rb"^\[-\].*", re.MULTILINE)
+_ETCD_UNHEALTHY = re.compile(rb'"health"\s*:\s*"false"')
+
+
+def read_answer(response: Response) -> Finding:
+    status, body = response.status, response.body
+    if 200 <= status < 300:
+        return Finding(Outcome.PASSED, f"HTTP {status}")
+    if status in (401, 403):
+        return Finding(Outcome.UNAUTHORIZED, f"HTTP {status}: the check lacks credentials")
+    if status >= 400 and _SHUTDOWN.search(body):
+        return Finding(Outcome.SHUTDOWN, f"HTTP {status}: it announced its shutdown")
+    # Kubernetes lists every part of its check; only the failed ones say anything.
+    telling = b"; ".join(_FAILED_PART.findall(body)[:5]) or body[:1000]
+    excerpt = printable(" ".join(telling.decode(errors="replace").split()), 200)
+    return Finding(Outcome.ERROR, f"HTTP {status}: {excerpt}" if excerpt else f"HTTP {status}")
+
+
+class NetworkProbe:
+    """Connects, shakes hands if ``access`` has TLS, and asks for ``path`` if there is one."""
+
+    def __init__(
+        self,
+        connector: Connector,
+        server: Address,
+        access: Access,
+        path: str | None,
+        port: int | None = None,
+        preamble: bytes = b"",
+    ) -> None:
+        self._path = path
+        self._traffic_port: HttpClient | None = None
+        if port is not None and port != server.port:
+            self._traffic_port = HttpClient(connector, server, Access(), preamble)
+            server, preamble = Address(server.host, port), b""
+        self._client = self._busy = HttpClient(connector, server, access, preamble)
+        self._expiry: float | None = None
+
+    @property
+    def stage(self) -> str:
+        return self._busy.stage
+
+    def disconnect(self) -> None:
+        self._client.close()
+
+    async def check(self) -> Finding:
+        try:
+            if self._traffic_port is not None:
+                self._busy = self._traffic_port
+                await self._traffic_port.connect()
+                self._traffic_port.close()
+                self._busy = self._client
+            finding = await (self._greet() if self._path is None else self._ask(self._path))
+        except BaseException:
+            self._busy.abort()
+            raise
+        return replace(finding, certificate_expiry=self._expiry)
+
+    async def _greet(self) -> Finding:
+        await self._client.connect()
+        self._note_certificate()
+        self._client.close()
+        access = self._client.access
+        verdict = "handshake verified" if access.verifies else "handshake done" if access.tls else "connected"
+        return Finding(Outcome.PASSED, verdict)
+
+    async def _ask(self, path: str) -> Finding:
+        response = await self._get(path)
+        finding = read_answer(response)
+        # etcd fails /health on a full database, yet serves the reads and deletes that will mend it.
+        if finding.outcome is Outcome.ERROR and path == "/health" and _ETCD_UNHEALTHY.search(response.body):
+            second = read_answer(await self._get("/health?exclude=NOSPACE"))
+            if second.outcome is Outcome.PASSED:
+                warning = "etcd has a NOSPACE alarm and refuses writes; compact, defragment and disarm it"
+                return replace(second, warning=warning)
+        return finding
+
+    async def _get(self, path: str) -> Response:
+        head = await self._client.request("GET", path)
+        self._note_certificate()
+        return await self._client.finish(head, MOST_BYTES)
+
+    def _note_certificate(self) -> None:
+        channel = self._client.channel
+        if channel is not None and channel.certificate is not None:
+            self._expiry = expiry_of(channel.certificate)

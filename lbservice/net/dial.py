@@ -1,0 +1,229 @@
+"""Dialling: the one way in which the proxy, the checks and discovery reach a server."""
+
+import errno
+import os
+import socket
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+from twisted.internet.defer import CancelledError, Deferred, DeferredQueue
+from twisted.python.failure import Failure
+
+from lbservice.address import Address, as_ip
+from lbservice.clock import Clock, within
+from lbservice.net.poller import Poller
+from lbservice.net.resolver import Resolver
+from lbservice.net.sockets import SERVER_OPTIONS, Socket, fault_of, reaches
+from lbservice.net.tunnel import OutboundProxy
+from lbservice.outcome import Fault, Outcome
+
+RACE_DELAY = 0.25
+
+_NONBLOCKING: int = getattr(socket, "SOCK_NONBLOCK", 0)
+_STREAM = int(socket.SOCK_STREAM | _NONBLOCKING)
+_IPV4, _IPV6 = int(socket.AF_INET), int(socket.AF_INET6)
+_CONNECTED = (0, errno.EISCONN)
+_CONNECTING = (errno.EINPROGRESS, errno.EALREADY, errno.EINTR)
+
+
+class Pending:
+    """A dial under way. Once it is cancelled, its callback is never called."""
+
+    __slots__ = ("cancel",)
+
+    def __init__(self, cancel: Callable[[], object]) -> None:
+        self.cancel = cancel
+
+
+Done: TypeAlias = Callable[[Socket | Fault], None]
+# Returns the result if it is known at once, and only otherwise calls back, later. The socket is connected,
+# non-blocking and unread, and the caller closes it. The caller also owns the deadline.
+Dial: TypeAlias = Callable[[Address, Done], Socket | Fault | Pending]
+
+
+def connect(dial: Dial, address: Address) -> Deferred[Socket]:
+    """A dial, for those who await it."""
+
+    def done(result: Socket | Fault) -> None:
+        if isinstance(result, Fault):
+            connected.errback(result)
+        else:
+            connected.callback(result)
+
+    def cancel(_: object) -> None:
+        assert isinstance(first, Pending)
+        first.cancel()
+
+    connected: Deferred[Socket] = Deferred(cancel)
+    first = dial(address, done)
+    if not isinstance(first, Pending):
+        done(first)
+    return connected
+
+
+class Dialer:
+    """One pool's dialer. Its attributes may be replaced at any time."""
+
+    def __init__(self, clock: Clock, poller: Poller, resolver: Resolver) -> None:
+        self._clock = clock
+        self._poller = poller
+        self._resolver = resolver
+        self.proxy: OutboundProxy | None = None
+        self.own_listeners: Sequence[Address] = ()
+
+    def dial(self, address: Address, done: Done) -> Socket | Fault | Pending:
+        if self.proxy is not None and self.proxy.applies_to(address):
+            return self._own_address(address) or _run(self._through(self.proxy, address), done)
+        return self._dial_directly(address, done)
+
+    def _dial_directly(self, address: Address, done: Done) -> Socket | Fault | Pending:
+        if as_ip(address.host) is None:
+            return _run(self._by_name(address), done)
+        return self._dial_ip(address, done)
+
+    def _own_address(self, address: Address) -> Fault | None:
+        for listener in self.own_listeners:
+            if listener.port == address.port and reaches(address, listener):
+                return Fault(Outcome.OWN_ADDRESS, f"it is this pool's own listening address, {listener}")
+        return None
+
+    def _dial_ip(self, address: Address, done: Done) -> Socket | Fault | Pending:
+        if own := self._own_address(address):
+            return own
+        try:
+            sock = Socket(_IPV6 if ":" in address.host else _IPV4, _STREAM)
+        except OSError as error:
+            return fault_of(error)
+        try:
+            if not _NONBLOCKING:
+                sock.setblocking(False)
+            for level, option, value in SERVER_OPTIONS:
+                sock.setsockopt(level, option, value)
+            code = sock.connect_ex(address)
+            if code in _CONNECTING:
+                # A server on this node has answered by now, and asking is cheaper than waiting.
+                code = sock.connect_ex(address)
+            if code in _CONNECTING:
+                return self._await_answer(sock, address, done)
+        except OSError as error:
+            sock.close()
+            return fault_of(error)
+        return _conclude(sock, address, code)
+
+    def _await_answer(self, sock: Socket, address: Address, done: Done) -> Pending:
+        def ready() -> None:
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or sock.connect_ex(address)
+            if code not in _CONNECTING:
+                self._poller.unwatch(sock.fileno())
+                done(_conclude(sock, address, code))
+
+        def cancel() -> None:
+            self._poller.unwatch(sock.fileno())
+            sock.close()
+
+        self._poller.watch(sock.fileno(), ready, writable=True)
+        return Pending(cancel)
+
+    async def _by_name(self, address: Address) -> Socket:
+        """Race the name's addresses, since the first may be a dead host or an unrouted family."""
+        untried = await self._resolver.resolve(address.host)
+        if len(untried) == 1:
+            return await connect(self._dial_ip, Address(untried[0], address.port))
+        results: DeferredQueue[tuple[str, Socket | Failure]] = DeferredQueue()
+        attempts: list[Deferred[Any]] = []
+        faults: list[Fault] = []
+        try:
+            while untried or len(faults) < len(attempts):
+                if untried:
+                    ip = untried.pop(0)
+                    attempt = connect(self._dial_ip, Address(ip, address.port))
+                    attempts.append(attempt.addBoth(lambda result, ip: results.put((ip, result)), ip))
+                with suppress(TimeoutError):
+                    ip, result = await within(self._clock, RACE_DELAY, results.get())
+                    if not isinstance(result, Failure):
+                        self._resolver.prefer(address.host, ip)
+                        return result
+                    assert isinstance(result.value, Fault)
+                    faults.append(result.value)
+        finally:
+            for attempt in attempts:
+                attempt.cancel()
+            for _, late in results.pending:
+                if not isinstance(late, Failure):
+                    late.close()
+        raise min(faults, key=lambda f: (f.outcome is not Outcome.OWN_ADDRESS, f.outcome is Outcome.LOCAL))
+
+    async def _through(self, proxy: OutboundProxy, target: Address) -> Socket:
+        try:
+            sock = await connect(self._dial_directly, proxy.address)
+        except Fault as fault:
+            if fault.outcome is Outcome.LOCAL:
+                raise
+            raise proxy.failure(fault.detail) from None
+        try:
+            await proxy.open_tunnel(_RawWire(sock, self._poller), target)
+        except BaseException as error:
+            sock.close()
+            if isinstance(error, OSError):
+                raise proxy.failure(fault_of(error).detail) from None
+            raise
+        return sock
+
+
+class _RawWire:
+    def __init__(self, sock: Socket, poller: Poller) -> None:
+        self._sock = sock
+        self._poller = poller
+
+    def send(self, data: bytes) -> None:
+        # A handshake's few bytes always fit in a new socket's buffer.
+        self._sock.sendall(data)
+
+    async def receive(self, count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            try:
+                chunk = self._sock.recv(count - len(data))
+            except BlockingIOError:
+                await self._readable()
+                continue
+            if not chunk:
+                raise ConnectionError("it closed the connection")
+            data += chunk
+        return data
+
+    async def _readable(self) -> None:
+        ready: Deferred[None] = Deferred()
+        self._poller.watch(self._sock.fileno(), lambda: ready.callback(None), writable=False)
+        try:
+            await ready
+        finally:
+            self._poller.unwatch(self._sock.fileno())
+
+
+def _conclude(sock: Socket, address: Address, code: int) -> Socket | Fault:
+    if code in _CONNECTED:
+        # Dialling a closed local port in the ephemeral range can connect a socket to itself.
+        if address.port < 32768 or sock.getsockname()[:2] != address:
+            return sock
+        code = errno.ECONNREFUSED
+    sock.close()
+    return fault_of(OSError(code, os.strerror(code)))
+
+
+def _run(steps: Coroutine[Any, Any, Socket], done: Done) -> Socket | Fault | Pending:
+    early: list[Socket | Fault] = []
+    deliver: Done = early.append
+
+    def failed(failure: Failure) -> None:
+        if isinstance(failure.value, Fault):
+            deliver(failure.value)
+        else:
+            failure.trap(CancelledError)
+
+    running = Deferred.fromCoroutine(steps).addCallbacks(lambda sock: deliver(sock), failed)
+    if early:
+        return early[0]
+    deliver = done
+    return Pending(running.cancel)

@@ -1,0 +1,151 @@
+"""An HTTP/1.1 client for checks and discovery: one kept-alive connection, and a bound on every read."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+import h11
+
+from lbservice.address import Address
+from lbservice.net.channel import Access, Channel, Connector
+from lbservice.outcome import Fault, Outcome
+from lbservice.text import printable
+
+_LONGEST_HEAD = 64 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    status: int
+    headers: dict[bytes, bytes]
+    body: bytes = b""
+    truncated: bool = False
+
+
+class HttpClient:
+    """One exchange at a time. The caller owns the deadline, and calls ``abort`` when it gives up."""
+
+    def __init__(self, connector: Connector, address: Address, access: Access, preamble: bytes = b"") -> None:
+        self.address = address
+        self.access = access
+        self.stage = "connecting"
+        self.channel: Channel | None = None
+        self._connector = connector
+        self._preamble = preamble
+        self._http = h11.Connection(h11.CLIENT)
+        self._bytes_read = 0
+
+    @property
+    def is_connected(self) -> bool:
+        idle = self._http.their_state is h11.IDLE and not self._http.trailing_data[0]
+        return self.channel is not None and self.channel.is_quiet and idle
+
+    async def connect(self) -> Channel:
+        self.close()
+        self.stage = "connecting"
+        names = self.access.names_for(self.address)
+        channel = self.channel = await self._connector.open(
+            self.address, self.access.tls, names, self._preamble
+        )
+        self._http = h11.Connection(h11.CLIENT, _LONGEST_HEAD)
+        self.stage = "in the TLS handshake"
+        await channel.secured()
+        return channel
+
+    def close(self) -> None:
+        if self.channel is not None:
+            self.channel.close()
+            self.channel = None
+
+    def abort(self) -> None:
+        if self.channel is not None:
+            self.channel.abort()
+            self.channel = None
+
+    async def fetch(self, method: str, path: str, limit: int, body: bytes | None = None) -> Response:
+        return await self.finish(await self.request(method, path, body), limit)
+
+    async def request(self, method: str, path: str, body: bytes | None = None) -> Response:
+        """The response's head. Read its body with ``finish`` or ``lines``."""
+        if self.is_connected:
+            try:
+                return await self._exchange(method, path, body)
+            except Fault:
+                # A server may close an idle connection just as we use it.
+                if self._bytes_read:
+                    raise
+        await self.connect()
+        return await self._exchange(method, path, body)
+
+    async def finish(self, head: Response, limit: int) -> Response:
+        """Add the body, reading no further once ``limit`` bytes of the response have arrived."""
+        chunks = []
+        while chunk := await self._chunk(limit):
+            chunks.append(chunk)
+        if chunk is None:
+            self.abort()
+        return Response(head.status, head.headers, b"".join(chunks)[:limit], truncated=chunk is None)
+
+    async def lines(self, longest: int) -> AsyncIterator[bytes]:
+        partial = b""
+        while chunk := await self._chunk(self._bytes_read + longest):
+            *whole, partial = (partial + chunk).split(b"\n")
+            if len(partial) > longest:
+                break
+            for line in whole:
+                yield line
+        if chunk != b"":
+            raise Fault(Outcome.ERROR, "its answer has a line that is too long")
+        if partial:
+            yield partial
+
+    async def _exchange(self, method: str, path: str, body: bytes | None) -> Response:
+        assert self.channel is not None
+        host = Address(self.access.server_name or self.address.host, self.address.port)
+        headers = [("Host", str(host)), ("User-Agent", "lbservice"), ("Accept", "application/json, */*")]
+        if self.access.token and self.access.verifies:
+            headers.append(("Authorization", f"Bearer {self.access.token}"))
+        if body is not None:
+            headers += [("Content-Type", "application/json"), ("Content-Length", str(len(body)))]
+        parts = [
+            h11.Request(method=method, target=path, headers=headers),
+            h11.Data(body or b""),
+            h11.EndOfMessage(),
+        ]
+        self.channel.send(b"".join(self._http.send(part) or b"" for part in parts))
+        self.stage = "waiting for the answer"
+        self._bytes_read = 0
+        while not isinstance(event := await self._event(_LONGEST_HEAD), h11.Response):
+            if not isinstance(event, h11.InformationalResponse):
+                raise Fault(Outcome.ERROR, "its answer's headers never end")
+        self.stage = "reading the answer"
+        return Response(event.status_code, dict(event.headers))
+
+    async def _chunk(self, limit: int) -> bytes | None:
+        """Empty at the body's end; None at the limit."""
+        event = await self._event(limit)
+        if isinstance(event, h11.Data):
+            return bytes(event.data)
+        if event is None:
+            return None
+        if self._http.their_state is h11.DONE and self._http.our_state is h11.DONE:
+            self._http.start_next_cycle()
+        else:
+            self.close()
+        return b""
+
+    async def _event(self, limit: int) -> object:
+        assert self.channel is not None
+        while True:
+            try:
+                event = self._http.next_event()
+            except h11.RemoteProtocolError as error:
+                if self._http.trailing_data[1]:
+                    raise Fault(Outcome.ERROR, "connection closed before a whole answer") from None
+                raise Fault(Outcome.ERROR, f"its answer is not HTTP: {printable(str(error), 80)}") from None
+            if event is not h11.NEED_DATA:
+                return event
+            if self._bytes_read >= limit:
+                return None
+            data = await self.channel.receive()
+            self._bytes_read += len(data)
+            self._http.receive_data(data)

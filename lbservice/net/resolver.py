@@ -1,0 +1,86 @@
+"""Host names, looked up off the reactor and remembered."""
+
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from twisted.internet.defer import Deferred
+from twisted.python.failure import Failure
+
+from lbservice.clock import Clock, within
+from lbservice.net.sockets import fault_of
+from lbservice.outcome import Fault, Outcome
+from lbservice.text import describe_os_error
+
+_FRESH_FOR = 5.0
+_RETRY_AFTER = 1.0
+_WAIT_FOR_REFRESH = 0.1
+_MOST_NAMES = 4096
+
+
+def look_up(host: str) -> list[str]:
+    """Every A and AAAA record of a name. Blocks."""
+    try:
+        records = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        raise Fault(Outcome.ERROR, f"{host} does not resolve: {describe_os_error(error)}") from None
+    except OSError as error:
+        raise fault_of(error) from None
+    return list(dict.fromkeys(str(record[4][0]) for record in records))
+
+
+@dataclass(slots=True)
+class _Entry:
+    ips: list[str] = field(default_factory=list)
+    fault: tuple[Outcome, str] = (Outcome.ERROR, "the name has no address")
+    expires: float = float("-inf")
+    # None while no lookup runs.
+    waiters: set[Deferred[None]] | None = None
+
+
+class Resolver:
+    """The last answer stays in use while lookups fail or hang, so that a DNS outage is not ours."""
+
+    def __init__(self, clock: Clock, look_up: Callable[[str], Deferred[list[str]]]) -> None:
+        self._clock = clock
+        self._look_up = look_up
+        self._entries: dict[str, _Entry] = {}
+
+    async def resolve(self, host: str) -> list[str]:
+        entry = self._entries[host] = self._entries.pop(host, _Entry())
+        if len(self._entries) > _MOST_NAMES:
+            del self._entries[next(iter(self._entries))]
+        if entry.waiters is None and self._clock.seconds() >= entry.expires:
+            entry.waiters = set()
+            self._look_up(host).addBoth(self._answered, entry)
+            if entry.ips:
+                with suppress(TimeoutError):
+                    await within(self._clock, _WAIT_FOR_REFRESH, self._answer(entry))
+        if not entry.ips:
+            await self._answer(entry)
+        if not entry.ips:
+            raise Fault(*entry.fault)
+        return list(entry.ips)
+
+    def prefer(self, host: str, ip: str) -> None:
+        """Try this address first from now on."""
+        if entry := self._entries.get(host):
+            entry.ips.sort(key=lambda other: other != ip)
+
+    async def _answer(self, entry: _Entry) -> None:
+        if (waiters := entry.waiters) is not None:
+            waiter: Deferred[None] = Deferred(waiters.discard)
+            waiters.add(waiter)
+            await waiter
+
+    def _answered(self, answer: list[str] | Failure, entry: _Entry) -> None:
+        if isinstance(answer, Failure):
+            error = answer.value
+            entry.fault = (error.outcome if isinstance(error, Fault) else Outcome.ERROR, str(error))
+        else:
+            entry.ips = sorted(answer, key=lambda ip: ip not in entry.ips[:1])
+        entry.expires = self._clock.seconds() + (_FRESH_FOR if entry.ips else _RETRY_AFTER)
+        waiters, entry.waiters = entry.waiters or set(), None
+        while waiters:
+            waiters.pop().callback(None)

@@ -1,0 +1,58 @@
+"""A Twisted transport for a socket that is connected already."""
+
+from typing import Any
+
+from twisted.internet import main, tcp
+from twisted.internet.address import IPv4Address, IPv6Address
+
+from lbservice.clock import Reactor
+from lbservice.net.sockets import Socket
+
+
+class SocketTransport(tcp.Connection):
+    """Takes over the socket itself, and remembers the error that ended it.
+
+    ``adoptStreamConnection`` needs a spare descriptor, and stock transports report every error alike, so
+    that a dead peer could not be told from a reset.
+    """
+
+    error: OSError | None = None
+
+    def __init__(self, sock: Socket, protocol: Any, reactor: Reactor) -> None:
+        super().__init__(sock, protocol, reactor)  # type: ignore[arg-type]
+        self.connected = 1
+        self.logstr = "lbservice"
+        reactor.addReader(self)
+        protocol.makeConnection(self)
+
+    def doRead(self) -> Any:
+        try:
+            data = self.socket.recv(self.bufferSize)
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            self.error = error
+            return main.CONNECTION_LOST
+        if not data:
+            return main.CONNECTION_DONE
+        self.protocol.dataReceived(data)  # type: ignore[misc,call-arg]
+        return None
+
+    def writeSomeData(self, data: bytes) -> Any:
+        try:
+            return self.socket.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            self.error = error
+            return main.CONNECTION_LOST
+
+    def getHost(self) -> IPv4Address | IPv6Address:
+        return twisted_address(self.socket.getsockname())
+
+    def getPeer(self) -> IPv4Address | IPv6Address:
+        return twisted_address(self.socket.getpeername())
+
+
+def twisted_address(name: tuple[Any, ...]) -> IPv4Address | IPv6Address:
+    return (IPv6Address if ":" in name[0] else IPv4Address)("TCP", name[0], name[1])

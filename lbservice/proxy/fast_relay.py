@@ -1,0 +1,327 @@
+"""The Linux relay: an epoll set of its own, which the reactor watches as one descriptor.
+
+Bytes are written as soon as they are read. What the receiver does not take waits with the sender's end,
+which is not read again until that is gone, so a stream holds one read at most. A stream that fills its
+reads moves to splice.
+
+An event is only a hint, for it may belong to an earlier user of the descriptor's number. What happens to a
+stream is decided by the results of calls on its own sockets.
+"""
+
+import os
+import select
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+from twisted.logger import Logger
+
+from lbservice.clock import Reactor
+from lbservice.net.poller import Watch
+from lbservice.net.sockets import Socket, reset
+from lbservice.proxy.pipes import PIPE_SIZE, Pipe, Pipes
+from lbservice.proxy.relay import Ending, Flow
+
+CHUNK = 64 * 1024
+_BATCH = 128
+# A turn of the reactor costs more than a small request does, so while there is traffic we stay here: for a
+# slice at most, and no longer than the linger once it pauses.
+_SLICE = 0.004
+_LINGER = 0.001
+
+_IN, _OUT = select.EPOLLIN, select.EPOLLOUT
+_BROKEN = select.EPOLLERR | select.EPOLLHUP
+# Epoll reports a hang-up whatever is asked for. An end that waits for nothing must hear of it only once.
+_NOTHING = select.EPOLLET
+_SPLICE = os.SPLICE_F_NONBLOCK | os.SPLICE_F_MOVE
+_SHUT_WR = int(socket.SHUT_WR)
+
+_log = Logger()
+
+
+class _End:
+    """One socket of a stream. The client's end also stands for the stream."""
+
+    __slots__ = (
+        "at_eof",
+        "bulk",
+        "ended",
+        "fd",
+        "flow",
+        "held",
+        "interest",
+        "is_client",
+        "last",
+        "peer",
+        "pipe",
+        "piped",
+        "plain",
+        "received",
+        "relay",
+        "sock",
+    )
+    peer: "_End"
+    ended: Callable[[Ending], None] | None
+
+    def __init__(self, relay: "FastRelay", sock: Socket, flow: Flow, is_client: bool, now: float) -> None:
+        self.relay = relay
+        self.sock = sock
+        self.fd = sock.fileno()
+        self.flow = flow
+        self.is_client = is_client
+        self.last = now
+        self.received = self.piped = 0
+        self.interest = _IN
+        self.at_eof = self.bulk = False
+        # Read from this end, and not yet taken by the peer: ``held``, or ``piped`` bytes in ``pipe``.
+        self.held: memoryview | None = None
+        self.pipe: Pipe | None = None
+        # Reading, with nothing held and no splice: all that the inner loop handles.
+        self.plain = True
+
+    @property
+    def bytes_from_client(self) -> int:
+        return self.received
+
+    @property
+    def bytes_from_server(self) -> int:
+        return self.peer.received
+
+    @property
+    def last_active(self) -> float:
+        return max(self.last, self.peer.last)
+
+    @property
+    def half_closed(self) -> bool:
+        return self.at_eof or self.peer.at_eof
+
+    def disown(self) -> None:
+        self.ended = None
+
+    def reset(self) -> None:
+        if self.fd >= 0:
+            self.relay.close(self, None)
+
+
+class FastRelay:
+    """Also a ``Poller``, so that accepts and dials are served from the same loop."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        self._reactor = reactor
+        self._epoll = select.epoll()
+        self._ends: dict[int, _End] = {}
+        self._watchers: dict[int, Callable[[], None]] = {}
+        self._pipes = Pipes()
+        self._watch = Watch(self._epoll.fileno(), self._run)
+        reactor.addReader(self._watch)
+
+    def stop(self) -> None:
+        self._reactor.removeReader(self._watch)
+        self._pipes.close()
+        self._epoll.close()
+
+    def watch(self, fd: int, ready: Callable[[], None], *, writable: bool) -> None:
+        self._epoll.register(fd, _OUT if writable else _IN)
+        self._watchers[fd] = ready
+
+    def unwatch(self, fd: int) -> None:
+        del self._watchers[fd]
+        self._epoll.unregister(fd)
+
+    def join(
+        self,
+        client: Socket,
+        server: Socket,
+        from_client: Flow,
+        from_server: Flow,
+        ended: Callable[[Ending], None],
+    ) -> _End:
+        now = monotonic()
+        near, far = _End(self, client, from_client, True, now), _End(self, server, from_server, False, now)
+        self._epoll.register(near.fd, _IN)
+        self._epoll.register(far.fd, _IN)
+        near.peer, far.peer, near.ended = far, near, ended
+        self._ends[near.fd], self._ends[far.fd] = near, far
+        return near
+
+    def _run(self) -> None:
+        if self._epoll.closed:
+            return
+        # An exception that reached the reactor would unregister the whole set.
+        try:
+            self._serve()
+        except Exception:
+            _log.failure("Unexpected error in the relay")
+
+    def _serve(self) -> None:
+        poll, find, read, write = self._epoll.poll, self._ends.get, os.read, os.write
+        events = poll(0, _BATCH)
+        now = monotonic()
+        leave_at = now + _SLICE
+        while events:
+            for fd, flags in events:
+                end = find(fd)
+                if end is None:
+                    if ready := self._watchers.get(fd):
+                        ready()
+                    continue
+                if flags != _IN or not end.plain:
+                    self._attend(end, flags, now, len(events))
+                    continue
+                # This is _copy, written out: a call for each read costs several percent.
+                try:
+                    data = read(fd, CHUNK)
+                except OSError as error:
+                    self._fail(end, error)
+                    continue
+                size = len(data)
+                if not size:
+                    self._pass_eof(end, now)
+                    continue
+                flow = end.flow
+                end.received += size
+                flow.bytes += size
+                end.last = flow.last = now
+                try:
+                    sent = write(end.peer.fd, data)
+                except BlockingIOError:
+                    sent = 0
+                except OSError as error:
+                    self._fail(end.peer, error)
+                    continue
+                if sent != size or size == CHUNK:
+                    self._after_write(end, data, sent)
+            if now >= leave_at:
+                return
+            events = poll(_LINGER, _BATCH)
+            now = monotonic()
+
+    def _attend(self, end: _End, flags: int, now: float, crowd: int) -> None:
+        if flags & _OUT or (flags & _BROKEN and end.interest & _OUT):
+            self._flush(end.peer, now)
+        if end.fd < 0:
+            return
+        if end.interest & _IN:
+            if not flags & (_IN | _BROKEN):
+                return
+            if end.bulk and (pipe := self._pipes.borrow()):
+                # Bulk streams share a round, so that a small request never waits for many megabytes.
+                self._splice(end, pipe, max(min(2 * PIPE_SIZE // crowd, PIPE_SIZE), CHUNK), now)
+            else:
+                self._copy(end, now)
+        elif flags & _BROKEN and (code := end.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)):
+            self._fail(end, OSError(code, os.strerror(code)))
+
+    def _copy(self, end: _End, now: float) -> None:
+        try:
+            data = os.read(end.fd, CHUNK)
+        except OSError as error:
+            self._fail(end, error)
+            return
+        if data:
+            self._count(end, len(data), now)
+            end.bulk, end.held = len(data) == CHUNK, memoryview(data)
+            self._flush(end, now)
+        else:
+            self._pass_eof(end, now)
+
+    def _after_write(self, end: _End, data: bytes, sent: int) -> None:
+        end.bulk = len(data) == CHUNK
+        if sent < len(data):
+            end.held = memoryview(data)[sent:]
+        self._update(end)
+
+    def _splice(self, end: _End, pipe: Pipe, most: int, now: float) -> None:
+        try:
+            size = os.splice(end.fd, pipe.write, most, flags=_SPLICE)
+        except (BlockingIOError, PermissionError):
+            size = 0
+        except OSError as error:
+            self._pipes.give_back_empty(pipe)
+            self._fail(end, error)
+            return
+        if size:
+            self._count(end, size, now)
+            end.bulk, end.pipe, end.piped = size >= CHUNK // 4, pipe, size
+            self._flush(end, now)
+        else:
+            # The end of the stream, urgent data, or a sandbox without splice. A read knows which.
+            self._pipes.give_back_empty(pipe)
+            self._copy(end, now)
+
+    @staticmethod
+    def _count(end: _End, size: int, now: float) -> None:
+        end.received += size
+        end.flow.bytes += size
+        end.last = end.flow.last = now
+
+    def _flush(self, source: _End, now: float) -> None:
+        """Write what was read from this end."""
+        try:
+            if source.pipe is not None:
+                source.piped -= os.splice(source.pipe.read, source.peer.fd, source.piped, flags=_SPLICE)
+                if not source.piped:
+                    self._pipes.give_back_empty(source.pipe)
+                    source.pipe = None
+            elif source.held is not None:
+                source.held = source.held[os.write(source.peer.fd, source.held) :] or None
+            source.last = now
+        except OSError as error:
+            self._fail(source.peer, error)
+        if source.fd >= 0:
+            self._update(source)
+
+    def _update(self, source: _End) -> None:
+        """Wait for what this end's direction needs next: more to read, or room to write."""
+        waiting = source.held is not None or source.pipe is not None
+        reading = not (waiting or source.at_eof)
+        source.plain = reading and not source.bulk
+        self._want(source, _IN, reading)
+        self._want(source.peer, _OUT, waiting)
+
+    def _want(self, end: _End, event: int, wanted: bool) -> None:
+        if bool(end.interest & event) != wanted:
+            end.interest ^= event
+            self._epoll.modify(end.fd, end.interest or _NOTHING)
+
+    def _pass_eof(self, end: _End, now: float) -> None:
+        peer = end.peer
+        if peer.at_eof:
+            self.close(end, Ending.FINISHED)
+            return
+        end.at_eof, end.plain, end.last = True, False, now
+        try:
+            peer.sock.shutdown(_SHUT_WR)
+        except OSError as error:
+            self._fail(peer, error)
+        else:
+            self._want(end, _IN, False)
+
+    def _fail(self, end: _End, error: OSError) -> None:
+        if isinstance(error, BlockingIOError):
+            return
+        if end.interest & _IN:
+            # Pass on what it said before its reset, as far as the other side takes it at once.
+            with suppress(OSError):
+                data = os.read(end.fd, CHUNK)
+                self._count(end, os.write(end.peer.fd, data), end.last)
+        self.close(end, Ending.of(error, end.is_client))
+
+    def close(self, end: _End, ending: Ending | None) -> None:
+        for side in (end, end.peer):
+            del self._ends[side.fd]
+            side.fd, side.held = -1, None
+            if side.pipe is not None:
+                self._pipes.destroy(side.pipe)
+                side.pipe = None
+            if ending is Ending.FINISHED:
+                side.sock.close()
+            else:
+                reset(side.sock)
+        near = end if end.is_client else end.peer
+        ended, near.ended = near.ended, None
+        # With no cycle left, the stream is freed at once instead of by the collector.
+        del near.peer.peer
+        if ended is not None and ending is not None:
+            ended(ending)

@@ -1,0 +1,137 @@
+"""The portable relay: both sockets become Twisted transports."""
+
+from collections.abc import Callable
+from typing import Any
+
+from twisted.internet.interfaces import IHalfCloseableProtocol
+from twisted.internet.protocol import Protocol, connectionDone
+from twisted.python.failure import Failure
+from zope.interface import implementer
+
+from lbservice.clock import Reactor
+from lbservice.net.sockets import Socket
+from lbservice.net.transport import SocketTransport
+from lbservice.proxy.relay import Ending, Flow
+
+
+@implementer(IHalfCloseableProtocol)
+class _Side(Protocol):
+    """Also the producer for the other side's transport, which pauses it when its buffer is full."""
+
+    transport: Any
+    peer: "_Side"
+
+    def __init__(self, stream: "_Stream", flow: Flow) -> None:
+        self._stream = stream
+        self._flow = flow
+        self.received = 0
+        self.at_eof = False
+        self.flushed = False
+
+    def dataReceived(self, data: bytes) -> None:
+        self.received += len(data)
+        self._flow.bytes += len(data)
+        self._flow.last = self._stream.touch()
+        self.peer.transport.write(data)
+
+    def readConnectionLost(self) -> None:
+        self.at_eof = True
+        self._stream.touch()
+        # Twisted forgets a half-close that was asked for while a producer was paused.
+        self.peer.transport.unregisterProducer()
+        self.peer.transport.loseWriteConnection()
+
+    def writeConnectionLost(self) -> None:
+        self.flushed = True
+        if self.peer.flushed:
+            self._stream.finish()
+
+    def connectionLost(self, reason: Failure = connectionDone) -> None:
+        self._stream.lost(self)
+
+    def pauseProducing(self) -> None:
+        self.transport.pauseProducing()
+
+    def resumeProducing(self) -> None:
+        self._stream.touch()
+        self.transport.resumeProducing()
+
+    def stopProducing(self) -> None:
+        """Left to ``lost``, which resets this side. A transport would close it cleanly."""
+
+
+class _Stream:
+    def __init__(
+        self, reactor: Reactor, from_client: Flow, from_server: Flow, ended: Callable[[Ending], None]
+    ) -> None:
+        self._reactor = reactor
+        self._ended = ended
+        self._open = True
+        self.client, self.server = _Side(self, from_client), _Side(self, from_server)
+        self.client.peer, self.server.peer = self.server, self.client
+        self.touch()
+
+    @property
+    def bytes_from_client(self) -> int:
+        return self.client.received
+
+    @property
+    def bytes_from_server(self) -> int:
+        return self.server.received
+
+    @property
+    def half_closed(self) -> bool:
+        return self.client.at_eof or self.server.at_eof
+
+    def touch(self) -> float:
+        now: float = self._reactor.seconds()
+        self.last_active = now
+        return now
+
+    def disown(self) -> None:
+        self._ended = lambda ending: None
+
+    def reset(self) -> None:
+        self._open = False
+        self.client.transport.abortConnection()
+        self.server.transport.abortConnection()
+
+    def finish(self) -> None:
+        self._open = False
+        self.client.transport.loseConnection()
+        self.server.transport.loseConnection()
+        self._ended(Ending.FINISHED)
+
+    def lost(self, side: _Side) -> None:
+        if not self._open:
+            return
+        # Pass on what it said before its reset, as far as the other side takes it at once.
+        side.peer.transport.unregisterProducer()
+        if not side.at_eof:
+            side.peer.transport.doWrite()
+        self.reset()
+        self._ended(Ending.of(side.transport.error, on_client=side is self.client))
+
+
+class PlainRelay:
+    def __init__(self, reactor: Reactor) -> None:
+        self._reactor = reactor
+
+    def join(
+        self,
+        client: Socket,
+        server: Socket,
+        from_client: Flow,
+        from_server: Flow,
+        ended: Callable[[Ending], None],
+    ) -> _Stream:
+        stream = _Stream(self._reactor, from_client, from_server, ended)
+        SocketTransport(client, stream.client, self._reactor)
+        try:
+            SocketTransport(server, stream.server, self._reactor)
+        except OSError:
+            stream.client.transport.stopReading()
+            raise
+        for side in (stream.client, stream.server):
+            side.peer.transport.registerProducer(side, True)
+        return stream

@@ -1,0 +1,189 @@
+"""Finding a server for one client: dials in the registry's order, each raced by the next when slow."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from lbservice.address import Address
+from lbservice.clock import Alarm, Clock, StallDetector
+from lbservice.net.dial import RACE_DELAY, Dial, Pending
+from lbservice.net.sockets import Socket
+from lbservice.outcome import Fault, Outcome
+from lbservice.proxy.capacity import Descriptors
+from lbservice.proxy.stats import DialStats
+from lbservice.text import span
+
+
+class Router(Protocol):
+    """What the proxy asks of the registry, and tells it."""
+
+    version: int
+
+    def first_choice(self) -> Address | None: ...
+    def dial_order(self) -> list[Address]: ...
+    def may_join_race(self, candidate: Address, racing: Iterable[Address]) -> bool: ...
+    def is_last_resort(self, address: Address) -> bool: ...
+    def dial_started(self, address: Address) -> int: ...
+    def dial_abandoned(self, address: Address) -> None: ...
+    def dial_failed(self, address: Address, fault: Fault, began: float, now: float) -> None: ...
+    def dial_won(self, address: Address, ticket: int, now: float) -> int | None: ...
+    def connection_closed(self, address: Address, serial: int) -> None: ...
+    def note_closing(self, address: Address, count: int, reason: str, detail: str, now: float) -> None: ...
+
+
+class Waiter(Protocol):
+    def won(self, address: Address, sock: Socket, serial: int, now: float) -> None: ...
+    def lost(self, cause: str) -> None: ...
+
+
+@dataclass(slots=True)
+class Track:
+    """What the races of one pool share."""
+
+    clock: Clock
+    router: Router
+    dial: Dial
+    stalls: StallDetector
+    descriptors: Descriptors
+    stats: DialStats
+    connect_timeout: float = 5.0
+    # Until then a client waits for a pool that has no server yet, since discovery is about to answer.
+    patient_until: float = float("-inf")
+
+
+class _Attempt(NamedTuple):
+    pending: Pending
+    ticket: int
+    began: float
+    deadline: float
+    extended: bool = False
+
+
+class Race:
+    """Ends in exactly one call to the waiter, unless it is cancelled."""
+
+    __slots__ = ("_alarm", "_cause", "_queue", "_running", "_track", "_tried", "_version", "_waiter")
+
+    def __init__(self, track: Track, waiter: Waiter) -> None:
+        self._track = track
+        self._waiter = waiter
+        self._running: dict[Address, _Attempt] = {}
+        self._tried: set[Address] = set()
+        self._queue: list[Address] = []
+        self._version = -1
+        self._cause = "no server can be tried: there is none, or all are drained"
+        self._alarm: Alarm | None = None
+
+    def start(self) -> None:
+        first = self._track.router.first_choice()
+        if first is None:
+            self._step()
+        else:
+            self._launch(first)
+
+    def cancel(self) -> None:
+        if self._alarm is not None:
+            self._alarm.clear()
+            self._alarm = None
+        while self._running:
+            address = next(iter(self._running))
+            self._withdraw(address).pending.cancel()
+            self._track.router.dial_abandoned(address)
+
+    def _launch(self, address: Address) -> None:
+        track = self._track
+        now = track.clock.seconds()
+        if track.router.is_last_resort(address):
+            track.stats.last_resort += 1
+        ticket = track.router.dial_started(address)
+        result = track.dial(address, partial(self._answered, address))
+        if isinstance(result, Pending):
+            # Each client comes with one descriptor to dial with.
+            track.descriptors.free -= bool(self._running)
+            self._tried.add(address)
+            self._running[address] = _Attempt(result, ticket, now, now + track.connect_timeout)
+            self._wait(now)
+        else:
+            self._judge(address, ticket, now, result)
+
+    def _withdraw(self, address: Address) -> _Attempt:
+        attempt = self._running.pop(address)
+        self._track.descriptors.free += bool(self._running)
+        return attempt
+
+    def _answered(self, address: Address, result: Socket | Fault) -> None:
+        attempt = self._withdraw(address)
+        self._judge(address, attempt.ticket, attempt.began, result)
+
+    def _judge(self, address: Address, ticket: int, began: float, result: Socket | Fault) -> None:
+        track = self._track
+        now = track.clock.seconds()
+        if isinstance(result, Fault):
+            track.stats.failed.observe(now - began)
+            track.router.dial_failed(address, result, began, now)
+            self._tried.add(address)
+            self._cause = f"every server was tried; the last, {address}: {result.detail}"
+        else:
+            track.stats.succeeded.observe(now - began)
+            serial = track.router.dial_won(address, ticket, now)
+            if serial is not None:
+                if self._alarm is not None:
+                    self.cancel()
+                self._waiter.won(address, result, serial, now)
+                return
+            # If it is now a standby, it gets another turn at that rank.
+            result.close()
+            self._tried.discard(address)
+            self._version = -1
+        # By way of the reactor, so that a long list of refusing servers does not hold it up.
+        self._wake_in(0)
+
+    def _wait(self, now: float) -> None:
+        self._wake_in(min(RACE_DELAY, *(attempt.deadline - now for attempt in self._running.values())))
+
+    def _wake_in(self, delay: float) -> None:
+        if self._alarm is None:
+            self._alarm = Alarm(self._track.clock, self._step)
+        self._alarm.set(delay)
+
+    def _step(self) -> None:
+        track = self._track
+        now = track.clock.seconds()
+        for address, attempt in list(self._running.items()):
+            if now >= attempt.deadline:
+                self._time_out(address, attempt, now)
+        candidate = self._next_in_order()
+        if not self._running:
+            self.cancel()
+            if candidate is not None:
+                self._launch(candidate)
+            elif not self._tried and now < track.patient_until:
+                self._wake_in(0.05)
+            else:
+                self._waiter.lost(self._cause)
+        elif (
+            candidate and track.descriptors.free > 0 and track.router.may_join_race(candidate, self._running)
+        ):
+            self._launch(candidate)
+        else:
+            self._wait(now)
+
+    def _time_out(self, address: Address, attempt: _Attempt, now: float) -> None:
+        timeout = self._track.connect_timeout
+        stalled = self._track.stalls.stalled_since(attempt.began)
+        if stalled and not attempt.extended:
+            # The answer may have been waiting for us.
+            self._running[address] = attempt._replace(deadline=now + timeout, extended=True)
+            return
+        attempt.pending.cancel()
+        outcome = Outcome.LOCAL if stalled else Outcome.TIMEOUT
+        self._answered(address, Fault(outcome, f"no connection within {span(timeout)}"))
+
+    def _next_in_order(self) -> Address | None:
+        router = self._track.router
+        if self._version != router.version:
+            self._version, self._queue = router.version, router.dial_order()[::-1]
+        while self._queue and self._queue[-1] in self._tried:
+            self._queue.pop()
+        return self._queue[-1] if self._queue else None

@@ -1,0 +1,63 @@
+"""What a relay is: the part that moves bytes between two connected sockets."""
+
+from collections.abc import Callable
+from enum import Enum
+from typing import Protocol
+
+from lbservice.net.sockets import Socket, means_dead_peer
+
+
+class Ending(Enum):
+    FINISHED = "both sides finished"
+    CLIENT_RESET = "the client reset it"
+    SERVER_RESET = "the server reset it"
+    CLIENT_DEAD = "the client stopped answering"
+    SERVER_DEAD = "the server stopped answering"
+
+    @staticmethod
+    def of(error: OSError | None, on_client: bool) -> "Ending":
+        if error is not None and means_dead_peer(error):
+            return Ending.CLIENT_DEAD if on_client else Ending.SERVER_DEAD
+        return Ending.CLIENT_RESET if on_client else Ending.SERVER_RESET
+
+
+class Flow:
+    """The bytes that went one way, over all of a server's connections, and when the last did."""
+
+    __slots__ = ("bytes", "last")
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        self.last = float("-inf")
+
+
+class Stream(Protocol):
+    @property
+    def bytes_from_client(self) -> int: ...
+    @property
+    def bytes_from_server(self) -> int: ...
+    @property
+    def last_active(self) -> float: ...
+    @property
+    def half_closed(self) -> bool: ...
+
+    def disown(self) -> None:
+        """Never call ``ended``."""
+
+    def reset(self) -> None:
+        """Reset both sides, unless it has ended already. ``ended`` is not called."""
+
+
+class Relay(Protocol):
+    def join(
+        self,
+        client: Socket,
+        server: Socket,
+        from_client: Flow,
+        from_server: Flow,
+        ended: Callable[[Ending], None],
+    ) -> Stream:
+        """Take over both sockets, and call ``ended`` once, later, after closing them.
+
+        A half-close is passed on as one, and a reset as a reset. After an OSError the caller still owns them.
+        """
