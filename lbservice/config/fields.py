@@ -1,0 +1,101 @@
+"""A table of named values: a section of the file, a set of flags, or a request's body."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
+
+from lbservice.config.files import decode_text
+from lbservice.config.values import nearest
+from lbservice.errors import BadInput
+from lbservice.text import printable, quoted
+
+T = TypeVar("T")
+D = TypeVar("D")
+
+
+def fold(key: object) -> str:
+    """What is left of a key without its letter case and separators."""
+    return re.sub(r"[\s_-]+", "", str(key)).lower()
+
+
+class Fields:
+    """Errors name the value's place, such as ``pools.api.check.interval``, or its entry in ``labels``.
+
+    With ``foreign``, the format is someone else's and may grow, so only near misses count as unknown keys.
+    """
+
+    def __init__(
+        self,
+        table: object,
+        known: Collection[str],
+        place: str = "",
+        labels: Mapping[str, str] | None = None,
+        *,
+        foreign: bool = False,
+    ) -> None:
+        self.place = place
+        self.labels = labels or {}
+        self._values: dict[str, object] = {}
+        if not isinstance(table, Mapping):
+            raise BadInput(f"{place or 'the top level'}: expected a table of named values")
+        by_fold = {fold(key): key for key in known}
+        for typed, value in table.items():
+            key = by_fold.get(fold(typed))
+            if key is None:
+                guess = nearest(fold(typed), by_fold, 0.88 if foreign else 0.0)
+                if foreign and guess is None:
+                    continue
+                hint = f'; did you mean "{by_fold[guess]}"?' if guess else "; none is expected here"
+                raise BadInput(f"{place}{': ' if place else ''}unknown key {quoted(typed)}{hint}")
+            if key in self._values:
+                raise self.error(key, "given twice, in different spellings")
+            self._values[key] = value
+
+    def __contains__(self, key: str) -> bool:
+        return self._values.get(key) is not None
+
+    def mentions(self, key: str) -> bool:
+        """True for an explicit null too."""
+        return key in self._values
+
+    def path(self, key: str) -> str:
+        return f"{self.place}.{key}" if self.place else key
+
+    def label(self, key: str) -> str:
+        return self.labels.get(self.path(key), self.path(key))
+
+    def error(self, key: str, cause: object) -> BadInput:
+        return BadInput(f"{self.label(key)}: {cause}")
+
+    def get(self, key: str, read: Callable[[object], T], default: D) -> T | D:
+        value = self._values.get(key)
+        if value is None or (isinstance(value, str) and not value.strip()):
+            return default
+        try:
+            return read(value)
+        except BadInput as error:
+            raise self.error(key, error) from None
+
+    def need(self, key: str, read: Callable[[object], T]) -> T:
+        value = self.get(key, read, None)
+        if value is None:
+            raise self.error(key, "is required")
+        return value
+
+    def raw(self, key: str) -> object:
+        return self._values.get(key)
+
+    def table(self, key: str, known: Collection[str], shorthand: str | None = None) -> "Fields":
+        """A nested table. ``shorthand`` names the key that a bare string in its place stands for."""
+        value = self._values.get(key, {})
+        if shorthand and isinstance(value, str):
+            value = {shorthand: value}
+        return Fields(value, known, self.path(key), self.labels)
+
+
+def parse_json(data: bytes | str, source: object) -> Any:
+    try:
+        return json.loads(data if isinstance(data, str) else decode_text(data, source))
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{source} is not valid JSON: {printable(str(error), 120)}") from None

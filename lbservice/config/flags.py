@@ -1,0 +1,130 @@
+"""The flags of ``twistd lbservice``, which ``run``, ``check-config`` and ``doctor`` share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from twisted.python import usage
+
+from lbservice.config.fields import Fields, fold
+from lbservice.config.load import Source
+from lbservice.config.pools import pool_name
+from lbservice.config.values import nearest
+from lbservice.errors import BadInput
+from lbservice.text import quoted
+
+USUAL_FILES = (Path("lbservice.toml"), Path("/etc/lbservice/lbservice.toml"))
+
+EXAMPLE = """\
+no settings: there is no ./lbservice.toml or /etc/lbservice/lbservice.toml. Give flags:
+
+    twistd -n lbservice --server 10.0.0.1:6443 --server 10.0.0.2:6443 --ca ca.crt
+    twistd -n lbservice --kubeconfig /etc/kubernetes/kubelet.conf
+
+or write lbservice.toml:
+
+    [pools.api]
+    listen = "127.0.0.1:7445"
+    servers = ["10.0.0.1:6443", "10.0.0.2:6443"]
+    check.ca = "ca.crt"
+"""
+
+# Each flag that describes the one pool, and the setting that it stands for.
+_POOL_FLAGS = {
+    "listen": "listen",
+    "server": "servers",
+    "default": "default",
+    "policy": "policy",
+    "kubeconfig": "kubeconfig",
+    "fleet": "fleet",
+    "check": "check.type",
+    "check-path": "check.path",
+    "ca": "check.ca",
+    "cert": "check.cert",
+    "key": "check.key",
+    "token-file": "check.token_file",
+    "insecure": "check.insecure",
+}
+_OVERRIDES = ("admin", "state-dir", "relay", "log-level", "log-format", "log-connections")
+
+
+class Flags(usage.Options):
+    synopsis = "[--config FILE | --server HOST:PORT ... | --kubeconfig FILE] [options]"
+    longdesc = "A failover load balancer for Kubernetes API servers, etcd and other TCP services."
+
+    optParameters = (
+        ("config", None, None, "The TOML file. Without it, the flags describe one pool."),
+        ("name", None, None, "The pool's name [default: api]."),
+        ("default", None, None, "The server to fall back on."),
+        ("policy", None, None, "failover (the default) or spread."),
+        ("kubeconfig", None, None, "Supplies the default, the check's credentials and discovery."),
+        (
+            "check",
+            None,
+            None,
+            "tcp, tls, http or https [default: https with a TLS flag or a path, else tcp].",
+        ),
+        ("check-path", None, None, "The path that checks ask for [default: /readyz]."),
+        ("ca", None, None, "The CA bundle that servers' certificates must verify against."),
+        ("cert", None, None, "The client certificate for checks, with its chain."),
+        ("key", None, None, "Its key, if that is in another file."),
+        ("token-file", None, None, "A bearer token for checks. Needs --ca."),
+        ("admin", None, None, "Where the admin site listens [default: 127.0.0.1:9180]."),
+        ("state-dir", None, None, "The folder for the history, drains and the admin token."),
+        ("relay", None, None, "auto (the default), fast or plain."),
+        ("log-level", None, None, "debug, info (the default), warning or error."),
+        ("log-format", None, None, "text (the default) or json."),
+    )
+    optFlags = (
+        ("insecure", None, "Do not verify servers' certificates in checks."),
+        ("fleet", None, "Follow fleet-wide drains."),
+        ("log-connections", None, "Log a line as each connection ends."),
+    )
+
+    def opt_listen(self, address: str) -> None:
+        """Where clients connect; repeatable [default: 127.0.0.1:7445]."""
+        self.setdefault("listen", []).append(address)
+
+    def opt_server(self, address: str) -> None:
+        """A server, as host:port; repeatable."""
+        self.setdefault("server", []).append(address)
+
+    def parseOptions(self, options: Sequence[str] | None = None) -> None:
+        super().parseOptions(None if options is None else [self._respell(word) for word in options])  # type: ignore[no-untyped-call]
+
+    def parseArgs(self, *stray: str) -> None:
+        if stray:
+            raise BadInput(f"{quoted(stray[0])} follows no flag; put a list in quotes, or repeat the flag")
+
+    def _respell(self, word: str) -> str:
+        typed, equals, value = word.strip().partition("=")
+        if not typed.startswith("--") or typed == "--":
+            return word
+        known = {fold(name): name for name in (option.rstrip("=") for option in self.longOpt)}
+        if fold(typed) not in known:
+            guess = known[nearest(fold(typed), known) or "help"]
+            raise BadInput(f"unknown flag {quoted(typed)}; did you mean --{guess}?")
+        return f"--{known[fold(typed)]}{equals}{value}"
+
+    def source(self) -> Source:
+        cwd = Path.cwd()
+        overrides = {f"--{flag}": self[flag] or None for flag in _OVERRIDES}
+        given = [flag for flag in ("name", *_POOL_FLAGS) if self.get(flag)]
+        if self["config"] and given:
+            raise BadInput(f"--{given[0]} cannot be combined with --config; put it in the file")
+        if not given:
+            files = (
+                [Path(self["config"].strip())] if self["config"] else [f for f in USUAL_FILES if f.exists()]
+            )
+            if not files:
+                raise BadInput(EXAMPLE)
+            return Source(cwd / files[0], cwd, overrides=overrides)
+
+        name = Fields({"--name": self["name"]}, ["--name"]).get("--name", pool_name, "api")
+        pool: dict[str, Any] = {"check": {}}
+        for flag, setting in _POOL_FLAGS.items():
+            if flag in given:
+                table, _, key = setting.rpartition(".")
+                (pool[table] if table else pool)[key] = self[flag]
+        labels = {f"pools.{name}.{setting}": f"--{flag}" for flag, setting in _POOL_FLAGS.items()}
+        return Source(None, cwd, {name: pool}, labels, overrides)

@@ -1,0 +1,158 @@
+"""Reads a kubeconfig: one context's server and credentials."""
+
+import base64
+import binascii
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lbservice.address import Address, parse_host
+from lbservice.config import values
+from lbservice.config.fields import Fields, parse_json
+from lbservice.config.files import check_token
+from lbservice.errors import BadInput
+from lbservice.net.tls import Pem
+from lbservice.text import printable, quoted
+
+_TOP_KEYS = ["clusters", "users", "contexts", "current-context"]
+_KEYS = {
+    "context": ["cluster", "user"],
+    "cluster": [
+        "server",
+        "certificate-authority",
+        "certificate-authority-data",
+        "tls-server-name",
+        "insecure-skip-tls-verify",
+    ],
+    "user": [
+        "client-certificate",
+        "client-certificate-data",
+        "client-key",
+        "client-key-data",
+        "token",
+        "tokenFile",
+        "exec",
+        "auth-provider",
+    ],
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Kubeconfig:
+    server: Address
+    plaintext: bool
+    server_name: str | None
+    insecure: bool
+    ca: Pem | Path | None
+    cert: Pem | Path | None
+    key: Pem | Path | None
+    token: str | Path | None = field(repr=False)
+
+
+class _Loader(yaml.BaseLoader):
+    """Keeps every scalar as text, so that a context named ``no`` or a token of digits stays what it is."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        is_null = node.style is None and node.value.lower() in ("", "~", "null")
+        return None if is_null else node.value
+
+
+def parse_kubeconfig(text: str, path: Path, context_name: str | None = None) -> Kubeconfig:
+    try:
+        return _read(_parse(text), path, context_name)
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+
+
+def _parse(text: str) -> object:
+    if text.lstrip().startswith("{") and text.lstrip("{ \t\n").startswith('"'):
+        return parse_json(text, "it")
+    try:
+        # YAML forbids tabs that an editor leaves at a line's end.
+        lines = "\n".join(line.rstrip() for line in text.split("\n"))
+        documents = [document for document in yaml.load_all(lines, _Loader) if document]
+    except yaml.MarkedYAMLError as error:
+        # The error's own text quotes the line, which may hold a key.
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise BadInput(f"not valid YAML at line {line}: {printable(error.problem or '', 100)}") from None
+    except (yaml.YAMLError, RecursionError, ValueError):
+        raise BadInput("not valid YAML") from None
+    if len(documents) != 1:
+        raise BadInput("it holds several YAML documents" if documents else "it is empty")
+    return documents[0]
+
+
+def _read(document: object, path: Path, context_name: str | None) -> Kubeconfig:
+    top = Fields(document, _TOP_KEYS, foreign=True)
+    context_name = context_name or top.get("current-context", values.text, None)
+    if context_name or top.raw("contexts"):
+        context = _entry(top, "context", context_name)
+        cluster = _entry(top, "cluster", context.get("cluster", values.text, None))
+        user_name = context.get("user", values.text, None)
+        user = _entry(top, "user", user_name) if user_name else Fields({}, [])
+    else:
+        cluster = _entry(top, "cluster", None)
+        user = _entry(top, "user", None) if top.raw("users") else Fields({}, [])
+
+    for key in ("exec", "auth-provider"):
+        if key in user:
+            plugin = Fields(user.raw(key), ["command", "name"], user.path(key), foreign=True)
+            name = plugin.get("command", values.text, None) or plugin.get("name", values.text, "")
+            raise user.error(
+                key, f"the plugin {quoted(name)} is not supported; use a client certificate or a token"
+            )
+
+    def file(value: object) -> Path:
+        if not values.text(value).isprintable():
+            raise BadInput("not a path")
+        return path.parent / values.text(value)
+
+    def pem(fields: Fields, key: str) -> Pem | Path | None:
+        data = fields.get(f"{key}-data", _decode, None)
+        return Pem(data, f"{key}-data in {path}") if data else fields.get(key, file, None)
+
+    return Kubeconfig(
+        server=cluster.need("server", values.address),
+        plaintext=cluster.need("server", values.text).lower().startswith("http://"),
+        server_name=cluster.get("tls-server-name", lambda value: parse_host(values.text(value)), None),
+        insecure=cluster.get("insecure-skip-tls-verify", values.boolean, False),
+        ca=pem(cluster, "certificate-authority"),
+        cert=pem(user, "client-certificate"),
+        key=pem(user, "client-key"),
+        token=user.get("tokenFile", file, None)
+        or user.get("token", lambda value: check_token(values.text(value), "it"), None),
+    )
+
+
+def _entry(top: Fields, kind: str, name: str | None) -> Fields:
+    """The named entry of ``clusters``, ``users`` or ``contexts``; with no name, the only one."""
+    listed = top.raw(f"{kind}s") or []
+    entries: dict[str, object] = {}
+    for item in listed if isinstance(listed, list) else [listed]:
+        entry = Fields(item, ["name", kind], f"{kind}s", foreign=True)
+        entries.setdefault(entry.get("name", values.text, ""), entry.raw(kind))
+    if name is None or name not in entries:
+        matches = [other for other in entries if name is None or other.lower() == name.lower()]
+        if len(matches) != 1:
+            has = f"it has {printable(', '.join(entries), 200)}" if entries else "it has none"
+            wanted = f"no {kind} is named {quoted(name)}" if name else f"no {kind} is chosen"
+            raise BadInput(f"{wanted}; {has}")
+        name = matches[0]
+    table = entries[name]
+    return Fields(
+        table if isinstance(table, Mapping) else {}, _KEYS[kind], f"{kind} {quoted(name)}", foreign=True
+    )
+
+
+def _decode(value: object) -> bytes:
+    if not isinstance(value, str):
+        raise BadInput("expected base64 text")
+    if "-----BEGIN" in value:
+        return value.encode(errors="replace")
+    try:
+        return base64.b64decode("".join(value.split()), validate=True)
+    except (binascii.Error, ValueError):
+        raise BadInput("not valid base64; kubectl config view needs --raw to show it") from None

@@ -1,0 +1,165 @@
+"""Reads one ``[pools.NAME]`` table."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import fields as fields_of
+from pathlib import Path
+
+from lbservice.address import parse_address, parse_host
+from lbservice.config import values
+from lbservice.config.fields import Fields
+from lbservice.config.settings import DEFAULT_FLEET, CheckSettings, DiscoverySettings, PoolSettings
+from lbservice.errors import BadInput
+from lbservice.net.tunnel import OutboundProxy, parse_proxy_url, proxy_from_environment
+from lbservice.text import quoted
+
+PathReader = Callable[[object], Path]
+
+MAX_LISTENERS = 16
+POOL_KEYS = [f.name for f in fields_of(PoolSettings) if f.name not in ("name", "labels")]
+CHECK_KEYS = [f.name for f in fields_of(CheckSettings)]
+DISCOVERY_KEYS = [f.name for f in fields_of(DiscoverySettings)]
+
+_port = values.integer(1, 65535)
+
+
+def pool_name(value: object) -> str:
+    name = str(value).strip().lower()
+    if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,62}", name):
+        raise BadInput(f"{quoted(value)} is not a pool name; use up to 63 letters, digits, dots and dashes")
+    return name
+
+
+def config_map(value: object) -> str | None:
+    """``namespace/name``, from that, a bare name, or a boolean."""
+    if (flag := values.as_boolean(value)) is not None:
+        return DEFAULT_FLEET if flag else None
+    words = values.text(value).lower()
+    if not re.fullmatch(r"([a-z0-9][a-z0-9-]{0,62}/)?[a-z0-9][a-z0-9.-]{0,252}", words):
+        raise BadInput(f"{quoted(value)} is not true, false or a ConfigMap's namespace/name")
+    return words if "/" in words else f"kube-system/{words}"
+
+
+def read_pool(name: str, pool: Fields, path: PathReader, environment: Mapping[str, str]) -> PoolSettings:
+    usual = PoolSettings(name)
+    kubeconfig = pool.get("kubeconfig", path, None)
+    fleet = pool.get("fleet", config_map, None)
+    discovery = _read_discovery(pool.table("discovery", DISCOVERY_KEYS, "type"), path, bool(kubeconfig))
+    speaks_kubernetes = bool(kubeconfig or fleet) or discovery.type == "kubernetes"
+    check = _read_check(
+        pool.table("check", CHECK_KEYS, "type"), path, bool(kubeconfig), speaks_kubernetes, discovery
+    )
+    settings = PoolSettings(
+        name,
+        listen=pool.get("listen", values.list_of(values.listen_address, MAX_LISTENERS), usual.listen),
+        freebind=pool.get("freebind", values.boolean, False),
+        servers=pool.get("servers", values.addresses, ()),
+        default=pool.get("default", values.address, None),
+        policy=pool.get("policy", values.choice("failover", "spread"), usual.policy),
+        connect_timeout=pool.get("connect_timeout", values.period, usual.connect_timeout),
+        drain_timeout=pool.get("drain_timeout", values.duration, usual.drain_timeout),
+        half_close_timeout=pool.get("half_close_timeout", values.period, usual.half_close_timeout),
+        idle_timeout=pool.get("idle_timeout", values.period_or_off, None),
+        max_connections=pool.get("max_connections", values.integer(1, 10_000_000), None),
+        proxy=pool.get("proxy", lambda value: _proxy(value, environment), None),
+        proxy_protocol=pool.get("proxy_protocol", _proxy_protocol, None),
+        kubeconfig=kubeconfig,
+        context=pool.get("context", values.text, None),
+        fleet=fleet,
+        check=check,
+        discovery=discovery,
+        labels=pool.labels,
+    )
+    if not settings.listen:
+        raise pool.error("listen", "is empty")
+    if settings.context and not kubeconfig:
+        raise pool.error("context", f"needs {pool.label('kubeconfig')}")
+    if not (settings.servers or settings.default or kubeconfig or discovery.needs_no_server):
+        raise pool.error("servers", "the pool has no server; give servers, a default or a kubeconfig")
+    return settings
+
+
+def _proxy(value: object, environment: Mapping[str, str]) -> OutboundProxy | None:
+    flag = values.as_boolean(value)
+    if flag or str(value).strip().lower() in ("env", "environment"):
+        return proxy_from_environment(environment)
+    return None if flag is False else parse_proxy_url(values.text(value))
+
+
+def _proxy_protocol(value: object) -> int | None:
+    if values.as_boolean(value) is False:
+        return None
+    return int(values.choice("v1", "v2")(f"v{value}" if str(value).strip() in ("1", "2") else value)[1])
+
+
+def _read_check(
+    check: Fields,
+    path: PathReader,
+    has_kubeconfig: bool,
+    speaks_kubernetes: bool,
+    discovery: DiscoverySettings,
+) -> CheckSettings:
+    usual = CheckSettings()
+    insecure = check.get("insecure", values.boolean, False)
+    tls_keys = [
+        key for key in ("ca", "cert", "key", "token_file", "server_name") if check.get(key, str, None)
+    ]
+    tls_keys += ["insecure"] * insecure
+    if tls_keys or speaks_kubernetes:
+        usual_type = "https"
+    else:
+        usual_type = "http" if discovery.type == "etcd" else "https" if "path" in check else "tcp"
+    settings = CheckSettings(
+        type=check.get("type", values.choice("tcp", "tls", "http", "https"), usual_type),
+        path=check.get("path", values.url_path, "/health" if discovery.type == "etcd" else usual.path),
+        port=check.get("port", _port, None),
+        interval=check.get("interval", values.period, usual.interval),
+        timeout=check.get("timeout", values.period, usual.timeout),
+        fall=check.get("fall", values.integer(1, 1000), usual.fall),
+        rise=check.get("rise", values.integer(1, 1000), usual.rise),
+        ca=check.get("ca", path, None),
+        cert=check.get("cert", path, None),
+        key=check.get("key", path, None),
+        token_file=check.get("token_file", path, None),
+        server_name=check.get("server_name", lambda value: parse_host(values.text(value)), None),
+        insecure=insecure,
+    )
+    if settings.token_file and (settings.type == "http" or insecure or not (settings.ca or has_kubeconfig)):
+        raise check.error(
+            "token_file",
+            f"a token goes only to a verified server, so it needs {check.label('ca')} and an https "
+            f"check, without {check.label('insecure')}",
+        )
+    if settings.key and not settings.cert:
+        raise check.error("key", f"needs {check.label('cert')}")
+    if "path" in check and settings.type in ("tcp", "tls"):
+        raise check.error("path", f"a {settings.type} check asks for no path; use http or https")
+    # With a tcp check, discovery may still have a use for them.
+    asks_servers = speaks_kubernetes or discovery.type == "etcd"
+    if tls_keys and (settings.type == "http" or (settings.type == "tcp" and not asks_servers)):
+        raise check.error(tls_keys[0], f"has no effect on a {settings.type} check; use tls or https")
+    return settings
+
+
+def _read_discovery(discovery: Fields, path: PathReader, has_kubeconfig: bool) -> DiscoverySettings:
+    usual_type = "kubernetes" if has_kubeconfig else "none"
+    usual_type = "dns" if "name" in discovery else "file" if "path" in discovery else usual_type
+    kind = discovery.get("type", values.choice("none", "kubernetes", "etcd", "dns", "file"), usual_type)
+    for key, owner in (("name", "dns"), ("path", "file")):
+        if key in discovery and kind != owner:
+            raise discovery.error(key, f"belongs to {owner} discovery, not to {kind}")
+    port = discovery.get("port", _port, None)
+    name = None
+    if kind == "dns":
+        name, named_port = discovery.need("name", lambda v: parse_address(values.text(v), default_port=port))
+        port = port or named_port
+    return DiscoverySettings(
+        type=kind,
+        name=name,
+        path=discovery.need("path", path) if kind == "file" else None,
+        port=port,
+        family=discovery.get("family", values.choice("ipv4", "ipv6"), None),
+        interval=discovery.get(
+            "interval", values.period, 0.5 if kind == "file" else DiscoverySettings().interval
+        ),
+    )

@@ -1,0 +1,163 @@
+"""Single values, as people type them. Each reader returns the clean form or raises BadInput."""
+
+import difflib
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from lbservice.address import Address, as_ip, parse_address
+from lbservice.errors import BadInput
+from lbservice.text import quoted, span
+
+T = TypeVar("T")
+
+MAX_SERVERS = 2000
+LONGEST_DURATION = 30 * 86400.0
+LONGEST_REASON = 500
+
+_UNITS = {
+    name: seconds
+    for seconds, names in [
+        (0.001, "ms msec msecs millisecond milliseconds"),
+        (1, "s sec secs second seconds"),
+        (60, "m min mins minute minutes"),
+        (3600, "h hr hrs hour hours"),
+        (86400, "d day days"),
+    ]
+    for name in names.split()
+}
+_NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+_TERM = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
+    return next(iter(difflib.get_close_matches(word[:100], list(known), n=1, cutoff=cutoff)), None)
+
+
+def _shown(value: object) -> str:
+    return {dict: "a table", list: "a list", bool: str(value).lower()}.get(type(value)) or quoted(value)
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise BadInput(f"expected text, not {_shown(value)}")
+    return value.strip()
+
+
+def reason(value: object) -> str:
+    words = text(value)
+    if len(words) > LONGEST_REASON:
+        raise BadInput(f"longer than {LONGEST_REASON} characters")
+    # JSON can spell half a surrogate pair, which no file or page can hold.
+    return words.encode(errors="replace").decode()
+
+
+def as_boolean(value: object) -> bool | None:
+    return _BOOLEANS.get(str(value).strip().lower()) if isinstance(value, str | int) else None
+
+
+def boolean(value: object) -> bool:
+    if (flag := as_boolean(value)) is None:
+        raise BadInput(f"expected true or false, not {_shown(value)}")
+    return flag
+
+
+def integer(lowest: int, highest: int) -> Callable[[object], int]:
+    def read(value: object) -> int:
+        digits = str(value).strip().removesuffix(".0") if isinstance(value, str | int | float) else ""
+        if re.fullmatch(r"[0-9]{1,18}", digits) and lowest <= int(digits) <= highest:
+            return int(digits)
+        raise BadInput(f"expected a whole number from {lowest} to {highest}, not {_shown(value)}")
+
+    return read
+
+
+def duration(value: object) -> float:
+    """Seconds, from a number or from words such as "250ms", "1m30s" and "2 minutes"."""
+    seconds = math.nan
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        seconds = min(value, 1e18)
+    elif isinstance(value, str) and len(value) < 100:
+        words = value.strip().lower()
+        terms = _TERM.findall(words)
+        if re.fullmatch(_NUMBER, words):
+            seconds = float(words)
+        elif terms and not _TERM.sub("", words) and all(unit in _UNITS for _, unit in terms):
+            seconds = sum(float(number) * _UNITS[unit] for number, unit in terms)
+    if not seconds >= 0:
+        raise BadInput(f'{_shown(value)} is not a duration; write seconds, or such as "250ms" or "1m30s"')
+    if seconds > LONGEST_DURATION:
+        raise BadInput(f"{_shown(value)} is longer than the limit of {span(LONGEST_DURATION)}")
+    return float(seconds)
+
+
+def period(value: object) -> float:
+    """A duration that cannot be zero."""
+    seconds = duration(value)
+    if seconds < 0.01:
+        raise BadInput(f"{_shown(value)} is too short; the least is 10ms")
+    return seconds
+
+
+def period_or_off(value: object) -> float | None:
+    return None if as_boolean(value) is False or duration(value) == 0 else period(value)
+
+
+def choice(*options: str) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        word = str(value).strip().lower()
+        if word not in options:
+            guess = nearest(word, options, 0.6)
+            hint = f'; did you mean "{guess}"?' if guess else ""
+            raise BadInput(f"{_shown(value)} is not one of {', '.join(options)}{hint}")
+        return word
+
+    return read
+
+
+def url_path(value: object) -> str:
+    path = text(value)
+    if "://" in path.partition("?")[0] or not re.fullmatch(r"[!-~]{0,2000}", path):
+        raise BadInput(f"{quoted(value)} is not a path such as /readyz")
+    return path if path.startswith("/") else f"/{path}"
+
+
+def address(value: object) -> Address:
+    return parse_address(str(value) if type(value) is int else text(value))
+
+
+def listen_address(value: object) -> Address:
+    host, port = parse_address(str(value) if type(value) is int else text(value), lowest_port=0)
+    if host == "localhost":
+        return Address("127.0.0.1", port)
+    if as_ip(host) is None:
+        raise BadInput(f"{quoted(value)} has a name; listen on an IP address, such as 0.0.0.0 for all")
+    return Address(host, port)
+
+
+def split_list(words: str) -> list[str]:
+    """The items of one string, between commas, semicolons or spaces. A space beside a colon joins."""
+    joined = ":".join(part.strip(" \t") for part in words.split(":"))
+    return joined.replace(",", " ").replace(";", " ").split()
+
+
+def list_of(read_one: Callable[[object], T], most: int) -> Callable[[object], tuple[T, ...]]:
+    """A list, one item or a comma-separated string, without repeats."""
+
+    def read(value: object) -> tuple[T, ...]:
+        items: dict[T, None] = {}
+        for entry in value if isinstance(value, list) else [value]:
+            for item in split_list(entry) if isinstance(entry, str) else [entry]:
+                items[read_one(item)] = None
+                if len(items) > most:
+                    raise BadInput(f"more than the limit of {most} entries")
+        return tuple(items)
+
+    return read
+
+
+addresses = list_of(address, MAX_SERVERS)

@@ -1,0 +1,92 @@
+"""Runs one source for ever: records how it is doing, and backs off when it fails."""
+
+import random
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from twisted.internet.defer import CancelledError, Deferred
+from twisted.logger import Logger
+
+from lbservice.clock import Clock, sleep
+from lbservice.errors import BadInput
+from lbservice.logs import Log
+from lbservice.outcome import Fault
+from lbservice.text import printable
+
+_FIRST_BACKOFF = 0.5
+_LONGEST_BACKOFF = 8.0
+
+_logger = Logger()
+
+
+class Throttled(Exception):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"HTTP 429: asked to wait {seconds:g} s")
+        self.seconds = seconds
+
+
+@dataclass(slots=True)
+class Health:
+    """Of one source. Times are monotonic."""
+
+    name: str
+    clock: Clock
+    log: Log
+    detail: str = "starting"
+    last_success: float | None = None
+    last_error: tuple[float, str] | None = None
+    failing: bool = False
+
+    def succeeded(self, detail: str) -> None:
+        if self.failing or self.last_success is None:
+            self.log.info(f"Following {self.name}: {detail}")
+        self.last_success, self.detail, self.failing = self.clock.seconds(), detail, False
+
+    def failed(self, cause: str) -> None:
+        if not self.failing:
+            self.log.warning(f"Cannot follow {self.name}, so nothing changes: {cause}")
+        self.last_error, self.failing = (self.clock.seconds(), printable(cause, 500)), True
+
+
+def jittered(seconds: float) -> float:
+    return seconds * random.uniform(0.9, 1.1)
+
+
+class Follower:
+    """``step`` asks the source and returns how long to wait before the next.
+
+    Steps never overlap, so no answer can be overtaken by a later request's.
+    """
+
+    def __init__(self, health: Health, step: Callable[[], Coroutine[Any, Any, float]]) -> None:
+        self._health = health
+        self._step = step
+        self._running = Deferred.fromCoroutine(self._run()).addErrback(lambda f: f.trap(CancelledError))
+
+    def stop(self) -> None:
+        self._running.cancel()
+
+    async def _run(self) -> None:
+        clock, backoff = self._health.clock, _FIRST_BACKOFF
+        # Nothing is reported from inside the constructor.
+        pause = 0.0
+        while True:
+            await sleep(clock, pause)
+            began = clock.seconds()
+            try:
+                pause, backoff = await self._step(), _FIRST_BACKOFF
+                continue
+            except CancelledError:
+                raise
+            except (Fault, BadInput, Throttled) as error:
+                self._health.failed(str(error))
+                least = error.seconds if isinstance(error, Throttled) else 0.0
+            except Exception as error:
+                _logger.failure("Unexpected error following {source}", source=self._health.name)
+                self._health.failed(f"internal error: {type(error).__name__}")
+                least = _LONGEST_BACKOFF
+            if self._health.last_success is not None and clock.seconds() - began > 2 * _LONGEST_BACKOFF:
+                backoff = _FIRST_BACKOFF
+            pause = least + backoff * random.uniform(0.5, 1.0)
+            backoff = min(2 * backoff, _LONGEST_BACKOFF)

@@ -1,0 +1,206 @@
+"""Who owns a pool's list: the settings start it, and the API or discovery replaces it."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from lbservice.address import Address, parse_address
+from lbservice.clock import Alarm, Clock, WallClock
+from lbservice.config.credentials import Credentials
+from lbservice.config.settings import PoolSettings
+
+REMOVAL_DELAY = 3.0
+KEEP_DROPPED = 16
+KEEP_DROPPED_FOR = 7 * 86400.0
+
+SETTINGS, API = "settings", "the API"
+
+
+class Shelf(Protocol):
+    def saved(self, pool: str, key: str) -> Any: ...
+    def save_soon(self, pool: str, key: str, value: Any) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Seed:
+    """What the settings say about the list."""
+
+    servers: tuple[Address, ...]
+    default: Address | None
+    # The kind of discovery, if it is on.
+    discovery: str | None = None
+    # Whether a dropped server may be kept: only if checks would notice a stranger at its address.
+    keeps_dropped: bool = False
+    # What may supply a default that the settings lack: "kubeconfig" or "file".
+    default_source: str | None = None
+
+    @classmethod
+    def of(cls, pool: PoolSettings, credentials: Credentials) -> "Seed":
+        discovery = pool.discovery
+        return cls(
+            pool.servers,
+            pool.default,
+            discovery.type if discovery.is_on else None,
+            keeps_dropped=credentials.check_access.verifies and discovery.type != "etcd",
+            default_source="kubeconfig" if pool.kubeconfig else "file" if discovery.path else None,
+        )
+
+    @property
+    def fingerprint(self) -> list[str]:
+        return [str(self.default or ""), *sorted(map(str, self.servers))]
+
+
+class Membership:
+    """Calls ``on_change`` with the cause and the actor whenever the list, the default or the kept change."""
+
+    def __init__(
+        self,
+        pool: str,
+        clock: Clock,
+        wall: WallClock,
+        shelf: Shelf,
+        on_change: Callable[[str, str | None], None],
+    ) -> None:
+        self._pool = pool
+        self._clock = clock
+        self._wall = wall
+        self._shelf = shelf
+        self._on_change = on_change
+        self._alarm = Alarm(clock, self._expire)
+        self._seed: Seed | None = None
+        self._owner = SETTINGS
+        self._leaving: dict[Address, float] = {}
+        self._dropped: dict[Address, float] = {}
+        self.listed: list[Address] = []
+        self.default: Address | None = None
+        self._default_origin = SETTINGS
+
+    def stop(self) -> None:
+        self._alarm.clear()
+
+    @property
+    def kept(self) -> list[Address]:
+        seed = self._seed
+        if seed is None or not seed.discovery:
+            return []
+        listed = set(self.listed)
+        candidates = [*seed.servers, *(self._dropped if seed.keeps_dropped else ())]
+        return [address for address in dict.fromkeys(candidates) if address not in listed]
+
+    def origin(self, address: Address, listed: bool) -> str:
+        if listed:
+            return self._owner
+        if address == self.default:
+            return self._default_origin
+        if self._seed and self._seed.discovery:
+            if address in self._seed.servers:
+                return SETTINGS
+            if address in self._dropped:
+                return f"dropped by {self._owner}"
+        return "removed"
+
+    def configure(self, seed: Seed) -> None:
+        old, self._seed = self._seed, seed
+        if old == seed:
+            return
+        for key in ("list", "default"):
+            record = self._shelf.saved(self._pool, key)
+            if record and record["settings"] != seed.fingerprint:
+                self._shelf.save_soon(self._pool, key, None)
+        record = self._shelf.saved(self._pool, "list")
+        self._owner = record["owner"] if record else SETTINGS
+        self.listed = [parse_address(a) for a in record["servers"]] if record else list(seed.servers)
+        self._dropped = {parse_address(a): when for a, when in record["dropped"]} if record else {}
+        if old is None or (old.fingerprint, old.discovery) != (seed.fingerprint, seed.discovery):
+            self._leaving = {}
+        self._forget_old()
+        self._choose_default()
+        self._set_alarm()
+        self._on_change(f"saved from {self._owner}" if record else SETTINGS, None)
+
+    # The API. Its caller stores the record first, and then applies it.
+
+    def list_record(self, servers: Sequence[Address], owner: str = API) -> dict[str, Any]:
+        assert self._seed is not None
+        return {
+            "settings": self._seed.fingerprint,
+            "owner": owner,
+            "servers": [str(address) for address in servers],
+            "dropped": [[str(address), when] for address, when in self._dropped.items()],
+        }
+
+    def default_record(self, address: Address | None) -> dict[str, Any]:
+        assert self._seed is not None
+        return {"settings": self._seed.fingerprint, "address": str(address) if address else None}
+
+    def replace_list(self, servers: Sequence[Address], actor: str) -> None:
+        self.listed, self._owner = list(servers), API
+        self._on_change(API, actor)
+
+    def apply_stored_default(self, actor: str) -> None:
+        self._choose_default()
+        self._on_change(API, actor)
+
+    # Discovery
+
+    def offer_default(self, address: Address) -> None:
+        """It is saved, and so outlives a kubeconfig being pointed at our own listener."""
+        assert self._seed is not None and self._seed.default_source is not None
+        source, before = self._seed.default_source, self.default
+        self._shelf.save_soon(self._pool, f"{source} default", str(address))
+        self._choose_default()
+        if self.default != before:
+            self._on_change(source, None)
+
+    def discovered(self, found: Collection[Address]) -> None:
+        if not found:
+            return
+        due = self._clock.seconds() + REMOVAL_DELAY
+        answer = set(found)
+        self._leaving = {a: self._leaving.get(a, due) for a in self.listed if a not in answer}
+        self._revise(list(dict.fromkeys([*self.listed, *found])))
+
+    def _expire(self) -> None:
+        now = self._clock.seconds()
+        gone = {address for address, due in self._leaving.items() if due <= now}
+        for address in [address for address in self.listed if address in gone]:
+            del self._leaving[address]
+            if self._seed and address not in self._seed.servers:
+                self._dropped[address] = self._wall.now()
+        self._revise([address for address in self.listed if address not in gone])
+
+    def _revise(self, listed: list[Address]) -> None:
+        assert self._seed is not None
+        before = (self.listed, list(self._dropped))
+        self.listed = listed
+        if self._seed.discovery:
+            self._owner = f"{self._seed.discovery} discovery"
+        self._forget_old()
+        self._set_alarm()
+        self._shelf.save_soon(self._pool, "list", self.list_record(listed, self._owner))
+        if before != (self.listed, list(self._dropped)):
+            self._on_change(self._owner, None)
+
+    def _forget_old(self) -> None:
+        oldest, listed = self._wall.now() - KEEP_DROPPED_FOR, set(self.listed)
+        fresh = [(a, when) for a, when in self._dropped.items() if when > oldest and a not in listed]
+        self._dropped = dict(fresh[-KEEP_DROPPED:])
+
+    def _set_alarm(self) -> None:
+        times = [self._wall.monotonic(when + KEEP_DROPPED_FOR + 1) for when in self._dropped.values()]
+        times += self._leaving.values()
+        if times and self._seed and self._seed.discovery:
+            self._alarm.set(min(times) - self._clock.seconds())
+        else:
+            self._alarm.clear()
+
+    def _choose_default(self) -> None:
+        assert self._seed is not None
+        source = self._seed.default_source
+        if record := self._shelf.saved(self._pool, "default"):
+            text, self._default_origin = record["address"], API
+        elif self._seed.default or source is None:
+            text, self._default_origin = self._seed.default and str(self._seed.default), SETTINGS
+        else:
+            text, self._default_origin = self._shelf.saved(self._pool, f"{source} default"), source
+        self.default = parse_address(text) if text else None
