@@ -1,0 +1,3 @@
+from lbservice.cli.main import main
+
+main()

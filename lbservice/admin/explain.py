@@ -1,0 +1,189 @@
+"""The registry's state, in sentences."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from lbservice.address import Address
+from lbservice.outcome import Outcome
+from lbservice.pool import Pool
+from lbservice.registry.closing import find_refuge, grace
+from lbservice.registry.events import Reason
+from lbservice.registry.operations import FailbackPlan
+from lbservice.registry.registry import Registry
+from lbservice.registry.roster import Status
+from lbservice.registry.server import Drain, Policy, Server
+from lbservice.registry.states import ACTIVE, FAILED, RECOVERING, STANDBY
+from lbservice.text import plural, span
+
+_EXPIRY_WARNING = 14 * 86400
+# How to say it of one server, and of several.
+_TROUBLES = {
+    Outcome.REFUSED: ("refuses connections", "refuse connections"),
+    Outcome.TIMEOUT: ("does not answer in time", "do not answer in time"),
+    Outcome.SHUTDOWN: ("is shutting down", "are shutting down"),
+    Outcome.OWN_ADDRESS: ("is this pool's own address", "are this pool's own address"),
+}
+
+
+def _trouble(server: Server) -> tuple[str, str]:
+    if server.drain:
+        return ("is drained", "are drained")
+    if server.state is FAILED:
+        return _TROUBLES.get(server.cause or Outcome.ERROR, ("fails its checks", "fail their checks"))
+    if server.state is RECOVERING:
+        return ("is recovering", "are recovering")
+    return ("has not passed a check yet", "have not passed a check yet")
+
+
+def _troubles(listed: Sequence[Server]) -> str:
+    groups: dict[tuple[str, str], list[Server]] = defaultdict(list)
+    for server in listed:
+        if not server.good:
+            groups[_trouble(server)].append(server)
+    clauses = []
+    for (one, many), servers in groups.items():
+        count = len(servers)
+        if count == 1:
+            clauses.append(f"{servers[0].address} {one}")
+        elif count == len(listed):
+            clauses.append(f"{'both' if count == 2 else f'all {count}'} servers {many}")
+        else:
+            clauses.append(f"{count} servers {many}")
+    return "; ".join(clauses) or "no server is listed"
+
+
+def condition(registry: Registry, now: float) -> str:
+    listed = [server for server in registry.servers.values() if server.listed]
+    lasted = f"for {span(math.floor(now - registry.status_since))}"
+    if registry.status is Status.OK:
+        subject = {1: "The only server has", 2: "Both servers have"}.get(len(listed))
+        return f"{subject or f'All {len(listed)} servers have'} been good {lasted}."
+    if registry.status is Status.DEGRADED:
+        share = f"{len(registry.good)} of {len(listed)} servers good"
+        return f"Degraded {lasted}, with {share}: {_troubles(listed)}."
+    first = registry.first_choice()
+    if first is None:
+        drained = any(server.drain for server in registry.servers.values())
+        cause = "everything is drained" if drained else _troubles(listed)
+        return f"Refusing every new connection {lasted}: {cause}."
+    server = registry.servers[first]
+    if server.state is STANDBY:
+        return (
+            f"On {'the default' if server.is_default else 'a standby'} server {lasted}: {_troubles(listed)}."
+        )
+    return f"No good server {lasted}, so each is tried in turn: {_troubles(listed)}."
+
+
+def next_connection(registry: Registry, now: float) -> tuple[Address | None, str]:
+    """Where it would go, and why."""
+    address = registry.first_choice()
+    if address is None:
+        return None, "no server can be tried"
+    server = registry.servers[address]
+    if server.good and registry.rules.policy is Policy.SPREAD:
+        why = "no good server has fewer connections"
+    elif server.state is ACTIVE:
+        why = f"it has been the active server for {span(math.floor(now - server.since))}"
+    elif server.good and sum(other.state is server.state for other in registry.good) > 1:
+        why = f"no server is active, and this node ranks it first of the {server.state.name} ones"
+    elif server.good:
+        why = "no server is active, and it is in the best state"
+    elif registry.is_last_resort(address):
+        why = "nothing better is left, and failing servers take turns"
+    elif server.state is STANDBY:
+        why = "no listed server works, and it is kept to fall back on"
+    else:
+        why = "no server is good yet, and it is the closest to it"
+    return address, why
+
+
+def fate(pool: Pool, server: Server, now: float) -> str | None:
+    """What will happen to the server's connections, if anything."""
+    if not server.connections:
+        return None
+    if server.failing:
+        if find_refuge(server, pool.registry.servers.values()) is None:
+            return "kept, since no other server is known to work"
+        until, why = grace(server, pool.registry.rules, pool.factory.last_byte(server.address))
+        if not server.drain or until < server.drain.deadline:
+            return f"kept for {span(math.ceil(max(until - now, 0)))} more: {why}" if why else "closing"
+    if waiting := [(e.deadline, reason) for reason, e in server.evictions.items() if e.surplus]:
+        deadline, reason = min(waiting)
+        if reason is Reason.REMOVAL and not pool.registry.good:
+            return "kept until a listed server is good"
+        return f"closed within {span(math.ceil(max(deadline - now, 0)))}, for {reason}"
+    return "moved as soon as a listed server is good" if server.state is STANDBY else None
+
+
+def _new_ones(registry: Registry, leaving: Address) -> str:
+    rest = [address for address in registry.dial_order() if address != leaving]
+    if not rest:
+        return "new ones are refused, since no other server is left"
+    others = sum(server.address != leaving for server in registry.good)
+    if registry.rules.policy is Policy.SPREAD and others > 1:
+        return f"new ones go to the other {others} good servers"
+    return f"new ones go to {rest[0]}" + ("" if registry.servers[rest[0]].good else ", which is not good")
+
+
+def drain_effect(registry: Registry, server: Server, drain: Drain, now: float) -> str:
+    left = round(drain.deadline - now, 1)
+    when = f"in {span(left)}" if left > 0 else "now"
+    if drain.over and left > 0:
+        when += f", evenly over the last {span(min(drain.over, left))}"
+    return f"Closes {plural(server.connections, 'connection')} {when}; {_new_ones(registry, server.address)}."
+
+
+def undrain_effect(server: Server | None) -> str:
+    if server is None:
+        return "Lifts the mark, so that the server gets traffic if it joins the list again."
+    later = "can take new connections again" if server.sound else "is tried again, but is not good yet"
+    return f"Closes nothing. {server.address} {later}; open connections stay where they are."
+
+
+def removal_effect(registry: Registry, server: Server) -> str:
+    count, grace_time = plural(server.connections, "connection"), span(registry.rules.drain_timeout)
+    return (
+        f"Closes {count} in {grace_time}, once another server is good; {_new_ones(registry, server.address)}."
+    )
+
+
+def failback_effect(registry: Registry, plan: FailbackPlan, over: float) -> str:
+    closes = f"Closes {plural(plan.closes, 'connection')}"
+    when = f"evenly over {span(over)}" if over else "now"
+    if registry.rules.policy is Policy.SPREAD:
+        return f"{closes} {when}, which levels the good servers."
+    return f"{closes} on other servers {when}; new ones go to {plan.target.address}."
+
+
+def _expiry_warning(what: str, expiry: float | None, wall_now: float) -> str | None:
+    if expiry is None or expiry - wall_now > _EXPIRY_WARNING:
+        return None
+    return f"{what} expires in {span(expiry - wall_now)}" if expiry > wall_now else f"{what} has expired"
+
+
+def server_warnings(pool: Pool, server: Server) -> list[str]:
+    warnings = [
+        server.check_warning,
+        "this is the pool's own listening address, so it is never dialled" if server.is_own else None,
+        "its fleet drain is set aside, since it would leave no good server"
+        if server.drain_set_aside
+        else None,
+        _expiry_warning("its certificate", server.certificate_expiry, pool.shared.wall.now()),
+    ]
+    return [warning for warning in warnings if warning]
+
+
+def pool_warnings(pool: Pool) -> list[str]:
+    tls, registry = pool.credentials.access.tls, pool.registry
+    warnings = [
+        *pool.credentials.warnings,
+        pool.credential_watch.problem,
+        _expiry_warning(
+            "the checks' client certificate", tls.client_expiry if tls else None, pool.shared.wall.now()
+        ),
+        *(warning for source in pool.sources.values() for warning in source.warnings),
+    ]
+    if any(server.drain_set_aside for server in registry.servers.values()):
+        warnings.append("fleet drains are set aside here, since they would leave no good server")
+    return [warning for warning in warnings if warning]

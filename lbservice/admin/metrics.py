@@ -1,0 +1,108 @@
+"""Prometheus metrics. They are read off the pools at each scrape, so a server's series end with it."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from lbservice.admin import explain
+from lbservice.balancer import Balancer
+from lbservice.pool import Pool
+from lbservice.proxy.stats import DIAL_BUCKETS
+from lbservice.registry.roster import Status
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_G, _C = GaugeMetricFamily, CounterMetricFamily
+_POOL, _SERVER = ["name"], ["name", "server"]
+FAMILIES: dict[str, tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], list[str], str]] = {
+    "loadbalancer_server_connections": (_G, _SERVER, "Open connections to the server."),
+    "loadbalancer_server_health": (
+        _G,
+        _SERVER,
+        "FAILED 1, STANDBY 2, UNCHECKED 3, RECOVERING 4, HEALTHY 5, PREFERRED 6, ACTIVE 7.",
+    ),
+    "server_drained": (_G, _SERVER, "1 while a drain is in force."),
+    "server_certificate_expiry_timestamp_seconds": (_G, _SERVER, "When the server's certificate expires."),
+    "checks": (_C, [*_SERVER, "result"], "Checks that counted."),
+    "transitions": (_C, [*_SERVER, "to"], "Changes of state."),
+    "closed_connections": (_C, [*_SERVER, "reason"], "Connections that lbservice closed."),
+    "bytes": (_C, [*_SERVER, "direction"], "Bytes relayed."),
+    "last_resort_dials": (_C, _POOL, "Dials to a server that is failing."),
+    "refused_connections": (_C, [*_POOL, "reason"], "Clients that got no server."),
+    "pool_status": (_G, [*_POOL, "status"], "1 for the pool's present status."),
+    "pool_warnings": (_G, _POOL, "Warnings on the pool and its servers."),
+    "client_certificate_expiry_timestamp_seconds": (_G, _POOL, "When the checks' own certificate expires."),
+    "source_up": (_G, [*_POOL, "source"], "1 while discovery, or the fleet's ConfigMap, is being followed."),
+    "store_up": (_G, [], "1 while changes can be stored."),
+    "reload_failed": (_G, [], "1 if the last reload changed nothing."),
+    "stalls": (_C, [], "Times that the event loop ran over 250 ms late."),
+}
+
+Sample = tuple[str, list[str], float]
+
+
+def _pool_samples(pool: Pool) -> Iterator[Sample]:
+    name, registry, factory = pool.name, pool.registry, pool.factory
+    warnings = len(explain.pool_warnings(pool))
+    for address, server in registry.servers.items():
+        labels, trend, traffic = [name, str(address)], pool.trends.of(address), factory.traffic.get(address)
+        warnings += len(explain.server_warnings(pool, server))
+        yield "loadbalancer_server_connections", labels, server.connections
+        yield "loadbalancer_server_health", labels, server.state
+        yield "server_drained", labels, server.drain is not None
+        if server.certificate_expiry is not None:
+            yield "server_certificate_expiry_timestamp_seconds", labels, server.certificate_expiry
+        yield from (("checks", [*labels, result], trend.checks[result]) for result in ("pass", "fail"))
+        yield from (("transitions", [*labels, to], n) for to, n in {"FAILED": 0, **trend.transitions}.items())
+        yield from (
+            ("closed_connections", [*labels, why], n) for why, n in {"failure": 0, **trend.closings}.items()
+        )
+        yield "bytes", [*labels, "to_server"], traffic.from_clients.bytes if traffic else 0
+        yield "bytes", [*labels, "to_client"], traffic.from_server.bytes if traffic else 0
+    yield "last_resort_dials", [name], factory.track.stats.last_resort
+    yield from (("refused_connections", [name, why], factory.refused[why]) for why in ("no server", "limit"))
+    yield from (("pool_status", [name, status.value], status is registry.status) for status in Status)
+    yield "pool_warnings", [name], warnings
+    if (tls := pool.credentials.access.tls) and tls.client_expiry is not None:
+        yield "client_certificate_expiry_timestamp_seconds", [name], tls.client_expiry
+    for source in pool.sources.values():
+        yield "source_up", [name, source.health.name], not source.health.failing
+
+
+class Metrics(Collector):
+    def __init__(self, balancer: Balancer) -> None:
+        self._balancer = balancer
+        self._registry = CollectorRegistry(auto_describe=False)
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        balancer = self._balancer
+        families = {
+            name: kind(f"lbservice_{name}", text, labels=labels)
+            for name, (kind, labels, text) in FAMILIES.items()
+        }
+        dials = HistogramMetricFamily(
+            "lbservice_loadbalancer_dial_duration_seconds",
+            "Time to dial a server.",
+            labels=["name", "status"],
+        )
+        bounds = [*map(str, DIAL_BUCKETS), "+Inf"]
+        for pool in balancer.pools.values():
+            for name, labels, value in _pool_samples(pool):
+                families[name].add_metric(labels, float(value))
+            stats = pool.factory.track.stats
+            for status, durations in (("success", stats.succeeded), ("error", stats.failed)):
+                buckets = list(zip(bounds, map(float, accumulate(durations.counts)), strict=True))
+                dials.add_metric([pool.name, status], buckets, durations.total)
+        families["store_up"].add_metric([], balancer.shared.store.is_working)
+        families["reload_failed"].add_metric([], balancer.reload_problem is not None)
+        families["stalls"].add_metric([], balancer.shared.stalls.stalls)
+        yield from families.values()
+        yield dials

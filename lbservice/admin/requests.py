@@ -1,0 +1,86 @@
+"""What the API and the pages share in reading a request and in answering an error."""
+
+from collections.abc import Callable, Collection, Coroutine
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl
+
+from twisted.internet.defer import Deferred
+from twisted.logger import Logger
+from twisted.python.failure import Failure
+from werkzeug.exceptions import HTTPException, MethodNotAllowed
+
+from lbservice.admin.access import Denied, NeedsToken
+from lbservice.admin.server import Request
+from lbservice.config import values
+from lbservice.config.fields import Fields, parse_json
+from lbservice.control import DrainRequest
+from lbservice.errors import BadInput, NotFound, Refused, Unavailable
+from lbservice.registry.events import Kind
+
+T = TypeVar("T")
+
+DRAIN_KEYS = ("timeout", "over", "reason", "force")
+_STATUSES = {BadInput: 400, NeedsToken: 401, Denied: 403, NotFound: 404, Refused: 409, Unavailable: 503}
+
+event_id: Callable[[object], int] = values.integer(0, 10**18 - 1)
+event_kind: Callable[[object], str] = values.choice(*Kind)
+
+_log = Logger()
+
+
+def json_fields(request: Request, known: Collection[str]) -> Fields:
+    body = parse_json(request.body, "the body") if request.body.strip() else None
+    if not isinstance(body, dict | None):
+        raise BadInput("the body must be a JSON object")
+    return Fields(body or {}, known)
+
+
+def _pairs(encoded: bytes) -> dict[str, str]:
+    try:
+        return dict(parse_qsl(encoded.decode(errors="replace"), keep_blank_values=True, max_num_fields=50))
+    except ValueError:
+        raise BadInput("too many fields") from None
+
+
+def query_of(request: Request) -> dict[str, str]:
+    return _pairs(request.uri.partition(b"?")[2])
+
+
+def form_of(request: Request) -> dict[str, str]:
+    return _pairs(request.body)
+
+
+def read_drain(fields: Fields) -> DrainRequest:
+    return DrainRequest(
+        fields.get("timeout", values.duration, None),
+        fields.get("over", values.duration, 0.0),
+        fields.get("reason", values.reason, ""),
+        fields.get("force", values.boolean, False),
+    )
+
+
+def shielded(change: Coroutine[Any, Any, T]) -> Deferred[T]:
+    """Klein cancels a handler when its client leaves. The change goes on to its end all the same."""
+    outer: Deferred[T] = Deferred()
+    Deferred.fromCoroutine(change).chainDeferred(outer)
+    return outer
+
+
+def set_error_status(request: Request, failure: Failure) -> str:
+    """Returns what to tell the user."""
+    error = failure.value
+    status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 0)
+    message = str(error)
+    if isinstance(error, MethodNotAllowed):
+        allowed = ", ".join(sorted(error.valid_methods or ()))
+        request.setHeader("Allow", allowed)
+        status, message = 405, f"this route takes {allowed}"
+    elif isinstance(error, HTTPException):
+        status, message = 404, "there is no such route; /api/openapi.json lists those of the API"
+    elif not status:
+        _log.failure("Unexpected error in the admin site", failure)
+        status, message = 500, "internal error; the log has the details"
+    if status == 401:
+        request.setHeader("WWW-Authenticate", 'Bearer realm="lbservice"')
+    request.setResponseCode(status)
+    return message

@@ -1,0 +1,37 @@
+"""The admin site's tokens and certificate, read from the files that the settings name. Blocks."""
+
+from dataclasses import dataclass, field
+
+from OpenSSL import SSL
+
+from lbservice.config.credentials import blaming, read_pem
+from lbservice.config.files import read_token
+from lbservice.config.settings import AdminSettings
+from lbservice.errors import BadInput
+from lbservice.net.tls import use_key_pair
+
+
+@dataclass(frozen=True, slots=True)
+class AdminSecrets:
+    token: str | None = field(repr=False)
+    read_token: str | None = field(repr=False)
+    tls: SSL.Context | None
+
+
+def load_admin_secrets(admin: AdminSettings) -> AdminSecrets:
+    with blaming("admin.token_file"):
+        token = read_token(admin.token_file) if admin.token_file else None
+    with blaming("admin.read_token_file"):
+        reader = read_token(admin.read_token_file) if admin.read_token_file else None
+        if reader and reader == token:
+            raise BadInput("it holds the admin token, so it could do more than read")
+    tls = None
+    if admin.cert:
+        with blaming("admin.key"):
+            key = read_pem(admin.key) if admin.key else None
+        with blaming("admin.cert"):
+            cert = read_pem(admin.cert)
+            tls = SSL.Context(SSL.TLS_SERVER_METHOD)
+            tls.set_min_proto_version(SSL.TLS1_2_VERSION)
+            use_key_pair(tls, cert, key or cert)
+    return AdminSecrets(token, reader, tls)

@@ -1,0 +1,164 @@
+"""The admin site's HTTP server, with a bound on bodies, on time and on connections."""
+
+import json
+from collections.abc import Callable
+from io import BytesIO
+from typing import Any
+
+from OpenSSL import SSL
+from twisted.internet.interfaces import IOpenSSLServerConnectionCreator
+from twisted.python.failure import Failure
+from twisted.web import http, server
+from zope.interface import implementer
+
+from lbservice.clock import Alarm, Reactor
+
+MAX_BODY = 64 * 1024
+MAX_CONNECTIONS = 100
+# For a whole request to arrive, however it drips; and then for its answer to be made and read.
+REQUEST_DEADLINE = 10.0
+_ANSWER_DEADLINE = 60.0
+
+
+class Request(server.Request):
+    channel: Any
+    content: Any
+
+    def gotLength(self, length: int | None) -> None:
+        # Twisted would spool a body of unknown length to disk.
+        self.content = BytesIO()
+
+    def handleContentChunk(self, data: bytes) -> None:
+        if self.content.tell() + len(data) > MAX_BODY:
+            self.channel.refuse_body()
+        else:
+            self.content.write(data)
+
+    @property
+    def body(self) -> bytes:
+        return bytes(self.content.getvalue())
+
+    def header(self, name: str) -> str:
+        return (self.getHeader(name.encode()) or b"").decode("latin-1")
+
+
+class Channel(http.HTTPChannel):
+    site: "Site"
+    transport: Any
+    requestFactory = Request
+    _refused = False
+
+    def connectionMade(self) -> None:
+        super().connectionMade()  # type: ignore[no-untyped-call]
+        self.deadline = Alarm(self.site.clock, self.drop)
+        self.deadline.set(REQUEST_DEADLINE)
+        self.site.admit(self)
+
+    def connectionLost(self, reason: Failure) -> None:  # type: ignore[override]
+        self.deadline.clear()
+        self.site.waiting.pop(self, None)
+        self.site.working.pop(self, None)
+        super().connectionLost(reason)  # type: ignore[no-untyped-call]
+
+    def drop(self) -> None:
+        self.site.waiting.pop(self, None)
+        self.site.working.pop(self, None)
+        self.transport.abortConnection()
+
+    def headerReceived(self, line: bytes) -> bool:
+        try:
+            return bool(super().headerReceived(line))  # type: ignore[no-untyped-call]
+        except ValueError:
+            # A Content-Length with more digits than Python will read.
+            self.refuse_body()
+            return False
+
+    def allHeadersReceived(self) -> None:
+        if (self.length or 0) > MAX_BODY:
+            self.refuse_body()
+        else:
+            super().allHeadersReceived()  # type: ignore[no-untyped-call]
+
+    def refuse_body(self) -> None:
+        if self._refused:
+            return
+        self._refused = True
+        body = json.dumps({"error": f"the body is larger than the limit of {MAX_BODY // 1024} KiB"}).encode()
+        head = f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+        self.transport.write(b"HTTP/1.1 413 Content Too Large\r\n" + head.encode() + body)
+        # Closing with the body unread would reset the connection, and the client would never see why.
+        (self.transport.loseConnection if self.isSecure() else self.transport.loseWriteConnection)()  # type: ignore[no-untyped-call]
+        self.deadline.set(2.0)
+
+    def lineReceived(self, line: bytes) -> None:
+        if not self._refused:
+            super().lineReceived(line)  # type: ignore[no-untyped-call]
+
+    def rawDataReceived(self, data: bytes) -> None:
+        if not self._refused:
+            super().rawDataReceived(data)
+
+    def allContentReceived(self) -> None:
+        if not self._refused and self in self.site.waiting:
+            self.site.working[self] = self.site.waiting.pop(self)
+            self.deadline.set(_ANSWER_DEADLINE)
+            super().allContentReceived()  # type: ignore[no-untyped-call]
+
+    def requestDone(self, request: Any) -> None:
+        if self in self.site.working:
+            self.site.waiting[self] = self.site.working.pop(self)
+            self.deadline.set(REQUEST_DEADLINE)
+        # By way of the reactor, or a client that pipelines requests would have it to itself.
+        self.site.clock.callLater(0, self._next_request, request)
+
+    def _next_request(self, request: Any) -> None:
+        if self in self.site.waiting:
+            super().requestDone(request)  # type: ignore[no-untyped-call]
+
+
+class Site(server.Site):
+    noisy = False
+
+    def __init__(self, reactor: Reactor, root: Any) -> None:
+        super().__init__(root, timeout=None, reactor=reactor, parsePOSTFormSubmission=False)  # type: ignore[no-untyped-call]
+        self.clock = reactor
+        # Both oldest first.
+        self.waiting: dict[Channel, None] = {}
+        self.working: dict[Channel, None] = {}
+
+    def buildProtocol(self, addr: Any) -> Any:
+        channel = Channel()  # type: ignore[no-untyped-call]
+        channel.site = channel.factory = self
+        return channel
+
+    def admit(self, channel: Channel) -> None:
+        """The newcomer always gets in, so that stalled clients cannot lock an operator out."""
+        if len(self.waiting) + len(self.working) >= MAX_CONNECTIONS:
+            next(iter(self.waiting or self.working)).drop()
+        self.waiting[channel] = None
+
+    def drop_all(self) -> None:
+        for channel in [*self.waiting, *self.working]:
+            channel.drop()
+
+    def log(self, request: Any) -> None:
+        """No access log: a login link's URL is a secret, and changes are logged as events."""
+
+    def startFactory(self) -> None:
+        """It would only start the access log's timer."""
+
+    def stopFactory(self) -> None:
+        """Nothing was started."""
+
+
+@implementer(IOpenSSLServerConnectionCreator)
+class CurrentCertificate:
+    """Asks for the context at each connection, so that a reload renews the certificate."""
+
+    def __init__(self, context: Callable[[], SSL.Context | None]) -> None:
+        self._context = context
+
+    def serverConnectionForTLS(self, protocol: object) -> SSL.Connection:
+        context = self._context()
+        assert context is not None
+        return SSL.Connection(context)

@@ -1,0 +1,208 @@
+"""Wires the running service: its pools, their ports and the store. Starts, reloads and stops them."""
+
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+
+from twisted.internet.defer import DeferredLock
+
+from lbservice.clock import Reactor, StallDetector, WallClock, sleep, within
+from lbservice.config.load import Source
+from lbservice.config.settings import LogSettings, Settings
+from lbservice.configuration import Configuration
+from lbservice.errors import BadInput, NotFound, Refused, Unavailable, UserError
+from lbservice.logs import Log
+from lbservice.net.poller import Poller, ReactorPoller
+from lbservice.net.resolver import Resolver, look_up
+from lbservice.pool import Pool, Shared
+from lbservice.ports import Ports
+from lbservice.proxy.capacity import Descriptors
+from lbservice.proxy.factory import ProxyFactory
+from lbservice.proxy.listener import Listener
+from lbservice.proxy.plain_relay import PlainRelay
+from lbservice.proxy.relay import Relay
+from lbservice.store.folder import DATABASE_FILE, StateFolder
+from lbservice.store.history import History
+from lbservice.store.store import Store
+from lbservice.text import quoted
+from lbservice.workers import Workers
+
+if sys.platform == "linux":
+    from lbservice.proxy.fast_relay import FastRelay
+
+_READ_TIMEOUT = 10.0
+
+_log = Log()
+
+
+class Balancer:
+    def __init__(
+        self,
+        reactor: Reactor,
+        source: Source,
+        configuration: Configuration,
+        ports: Ports,
+        folder: StateFolder,
+        descriptor_limit: int,
+        on_log_settings: Callable[[LogSettings], None],
+    ) -> None:
+        """Reads the store, so call it before the reactor runs, and after any fork."""
+        self.source = source
+        self.configuration = configuration
+        self.folder = folder
+        self.pools: dict[str, Pool] = {}
+        self.reload_problem: str | None = None
+        self.needs_restart: list[str] = []
+        self.stopping = False
+        self._ports = ports
+        self._on_log_settings = on_log_settings
+        self._reload_lock = DeferredLock()
+        self._fast_relay: FastRelay | None = None
+
+        relay: Relay = PlainRelay(reactor)
+        poller: Poller = ReactorPoller(reactor)
+        if configuration.settings.relay != "plain" and sys.platform == "linux":
+            relay = poller = self._fast_relay = FastRelay(reactor)
+        wall, lookups = WallClock(reactor), Workers(reactor, "lookups", 8)
+        store = Store(reactor, wall, Workers(reactor, "store", 1), folder.path / DATABASE_FILE)
+        store.load()
+        self.shared = Shared(
+            reactor=reactor,
+            node=socket.gethostname(),
+            wall=wall,
+            stalls=StallDetector(reactor),
+            descriptors=Descriptors(descriptor_limit),
+            relay=relay,
+            poller=poller,
+            resolver=Resolver(reactor, lambda host: lookups.run(look_up, host)),
+            files=Workers(reactor, "files", 4),
+            lookups=lookups,
+            store=store,
+            history=History(store, wall),
+        )
+
+    @property
+    def warnings(self) -> list[str]:
+        """About the whole process."""
+        warnings = [*self.folder.warnings, *self.shared.store.warnings]
+        if self.reload_problem:
+            warnings.append(f"the last reload changed nothing: {self.reload_problem}")
+        if self.needs_restart:
+            warnings.append(f"a change to {', '.join(self.needs_restart)} takes effect only after a restart")
+        if not self.stopping:
+            warnings += [
+                f"systemd passed a socket on {a}, but no pool listens there" for a in self._ports.unused
+            ]
+        return warnings
+
+    def pool(self, name: str) -> Pool:
+        try:
+            return self.pools[name.strip().lower()]
+        except KeyError:
+            raise NotFound(
+                f"there is no pool {quoted(name)}; the pools are {', '.join(self.pools)}"
+            ) from None
+
+    def start(self) -> None:
+        self.shared.stalls.start()
+        self._configure_pools()
+        for warning in self.warnings:
+            if warning not in self.shared.store.warnings:
+                _log.warning(warning)
+
+    async def reload(self, actor: str) -> None:
+        """All or nothing. Must not be cancelled."""
+        async with self._reload_lock:
+            try:
+                await self._reload()
+            except UserError as error:
+                if self.source.file is not None:
+                    self.reload_problem = str(error)
+                _log.error(f"Reload by {actor} changed nothing: {error}")
+                raise
+            self.reload_problem = None
+            _log.info(f"Reloaded {self.source.file} by {actor}")
+            if self.needs_restart:
+                _log.warning(f"A change to {', '.join(self.needs_restart)} takes effect only after a restart")
+
+    async def stop(self) -> None:
+        self.stopping = True
+        reactor = self.shared.reactor
+        await self._ports.keep_only({})
+        deadline = reactor.seconds() + self.configuration.settings.stop_grace
+        while reactor.seconds() < deadline and any(pool.factory.clients for pool in self.pools.values()):
+            await sleep(reactor, 0.02)
+        for pool in self.pools.values():
+            pool.stop("the service stopped")
+        self.shared.stalls.stop()
+        await self.shared.store.close()
+        if self._fast_relay is not None:
+            self._fast_relay.stop()
+
+    async def _reload(self) -> None:
+        if self.source.file is None:
+            raise Refused("the service was started with flags, so there is no file to read again")
+        try:
+            running = {name: (pool.settings, pool.credentials) for name, pool in self.pools.items()}
+            reading = self.shared.files.run(Configuration.read, self.source, running)
+            new = await within(self.shared.reactor, _READ_TIMEOUT, reading)
+        except TimeoutError:
+            raise Unavailable(f"reading {self.source.file} takes too long") from None
+        with ExitStack() as locks:
+            for pool in list(self.pools.values()):
+                await pool.change_lock.acquire()
+                locks.callback(pool.change_lock.release)
+            await self._switch_to(new)
+
+    async def _switch_to(self, new: Configuration) -> None:
+        old, wanted = self.configuration.settings, new.settings
+        made_way = await self._ports.make_way_for(wanted.pools)
+        if self.stopping:
+            raise Unavailable("the service is stopping")
+        try:
+            self._ports.bind_new(wanted.pools)
+        except BadInput:
+            if made_way:
+                self._ports.bind_new(old.pools)
+                for pool in self.pools.values():
+                    self._ports.serve(pool.settings, pool.factory, self._listen)
+            raise
+        self.needs_restart = _fixed_at_start(old, wanted)
+        settings = replace(wanted, state_dir=old.state_dir, relay=old.relay)
+        if any(name.startswith("admin") for name in self.needs_restart):
+            self.configuration = Configuration(
+                replace(settings, admin=old.admin), new.credentials, self.configuration.admin_secrets
+            )
+        else:
+            self.configuration = replace(new, settings=settings)
+        retired = [pool for name, pool in self.pools.items() if name not in wanted.pools]
+        self._configure_pools()
+        await self._ports.keep_only(wanted.pools)
+        for pool in retired:
+            pool.stop("a reload removed its pool")
+            pool.log.info(f"Stopped load balancer {pool.name}")
+
+    def _configure_pools(self) -> None:
+        settings = self.configuration.settings
+        self._on_log_settings(settings.log)
+        self.pools = {name: self.pools.get(name) or Pool(self.shared, name) for name in settings.pools}
+        for name, pool in self.pools.items():
+            wanted = settings.pools[name]
+            pool.configure(wanted, self.configuration.credentials[name], self._ports.addresses_of(wanted))
+            pool.log_connections(settings.log.connections)
+            self._ports.serve(wanted, pool.factory, self._listen)
+
+    def _listen(self, sock: socket.socket, factory: ProxyFactory) -> Listener:
+        return Listener(self.shared.reactor, sock, factory, self._fast_relay)
+
+
+def _fixed_at_start(old: Settings, new: Settings) -> list[str]:
+    differences = {
+        "state_dir": old.state_dir != new.state_dir,
+        "relay": old.relay != new.relay,
+        "admin.listen": old.admin.listen != new.admin.listen,
+        "admin.cert": bool(old.admin.cert) != bool(new.admin.cert),
+    }
+    return [name for name, differs in differences.items() if differs]

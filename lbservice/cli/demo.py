@@ -1,0 +1,153 @@
+"""``lbservice demo``: the real service, in front of local servers that the user can break."""
+
+import http.client
+import random
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+
+import trustme
+
+from lbservice.address import Address, parse_address
+from lbservice.cli import remote
+from lbservice.cli.client import Client
+from lbservice.cli.exits import Exit, Unreachable
+from lbservice.cli.toy_server import NOT_READY, SHUTTING_DOWN, ToyServer
+from lbservice.config.settings import DEFAULT_ADMIN, DEFAULT_LISTEN
+from lbservice.errors import UserError
+
+_CLIENTS = 8
+_START_TIMEOUT = 30.0
+
+_HELP = """\
+Type a command and a server (1, 2, 3, default, or all for the first three):
+  stop 1      close its port and its connections
+  hang 1      accept connections, but answer nothing
+  fail 1      answer /readyz with 500
+  shutdown 1  announce a shutdown, and go on serving
+  revive 1    make it well again
+  status, login, help, quit"""
+
+_ACTS: dict[str, Callable[[ToyServer], None]] = {
+    "stop": ToyServer.stop,
+    "hang": ToyServer.hang,
+    "fail": lambda server: setattr(server, "readiness", NOT_READY),
+    "shutdown": lambda server: setattr(server, "readiness", SHUTTING_DOWN),
+    "revive": ToyServer.revive,
+}
+
+
+class Trickle:
+    """Clients that keep a connection for a while, as a kubelet does, and reconnect when it is closed."""
+
+    def __init__(self, address: Address, trust: ssl.SSLContext) -> None:
+        self.answers: Counter[str] = Counter()
+        self._address = address
+        self._trust = trust
+        for _ in range(_CLIENTS):
+            threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            connection = http.client.HTTPSConnection(*self._address, timeout=45, context=self._trust)
+            try:
+                with closing(connection):
+                    for _ in range(random.randint(100, 600)):
+                        connection.request("GET", "/")
+                        self.answers[connection.getresponse().read().decode()] += 1
+                        time.sleep(random.uniform(0.3, 0.7))
+            except (OSError, http.client.HTTPException):
+                self.answers["reconnects"] += 1
+                time.sleep(0.3)
+
+
+def _usual_or_any(address: Address) -> str:
+    with suppress(OSError), socket.create_server(address):
+        return str(address)
+    return f"{address.host}:0"
+
+
+def _wait_for_service(service: subprocess.Popen[bytes], state: Path) -> tuple[Client, Address]:
+    deadline = time.monotonic() + _START_TIMEOUT
+    while service.poll() is None and time.monotonic() < deadline:
+        if (state / "admin.json").exists():
+            client = Client(None, str(state), None, None)
+            pool = client.call("GET", "/api/pools/api")
+            if pool["status"] == "ok":
+                return client, parse_address(pool["listen"][0])
+        time.sleep(0.1)
+    raise Unreachable("the service did not start; see its messages above")
+
+
+def _converse(servers: dict[str, ToyServer], client: Client, trickle: Trickle, state: Path) -> None:
+    for line in sys.stdin:
+        verb, *names = line.lower().split() or ["status"]
+        names = ["1", "2", "3"] if names == ["all"] else names
+        try:
+            if verb in ("quit", "exit", "q"):
+                return
+            if verb == "status":
+                flags = dict.fromkeys(("admin", "token_file", "ca", "pool", "json"))
+                remote.status(Namespace(state_dir=str(state), **flags))
+                remote.say(
+                    "  Clients so far: " + ", ".join(f"{k}: {n}" for k, n in sorted(trickle.answers.items()))
+                )
+            elif verb == "login":
+                remote.say(client.call("POST", "/api/login-link")["url"])
+            elif verb in _ACTS and names and set(names) <= set(servers):
+                for name in names:
+                    _ACTS[verb](servers[name])
+                    remote.say(f"{verb}: {servers[name].name} ({servers[name].address})")
+            else:
+                print(_HELP, flush=True)
+        except (UserError, OSError) as error:
+            remote.say(f"That did not work: {error}")
+    # With no terminal there is still the dashboard.
+    signal.pause()
+
+
+def demo(arguments: Namespace) -> int:
+    authority = trustme.CA()
+    serving, trust = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    authority.issue_cert("127.0.0.1").configure_cert(serving)
+    authority.configure_trust(trust)
+    servers = {
+        name: ToyServer(f"server {name}" if name.isdigit() else name, serving)
+        for name in ("1", "2", "3", "default")
+    }
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+
+    with tempfile.TemporaryDirectory(prefix="lbservice-demo-") as folder:
+        ca, state = Path(folder, "ca.crt"), Path(folder, "state")
+        authority.cert_pem.write_to_path(ca)
+        flags = [f"--server={servers[name].address}" for name in "123"]
+        flags += [f"--default={servers['default'].address}", f"--ca={ca}", f"--state-dir={state}"]
+        flags += [f"--listen={_usual_or_any(DEFAULT_LISTEN)}", f"--admin={_usual_or_any(DEFAULT_ADMIN)}"]
+        command = [sys.executable, "-m", "lbservice", "run", *flags]
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True) as service:
+            try:
+                client, listen = _wait_for_service(service, state)
+                trickle = Trickle(listen, trust)
+                print()
+                for server in servers.values():
+                    remote.say(f"{server.name} is {server.address}")
+                link = client.call("POST", "/api/login-link")["url"]
+                remote.say(f"Open the dashboard (this link logs in, once): {link}")
+                print(f"\n{_HELP}\n", flush=True)
+                _converse(servers, client, trickle, state)
+            except KeyboardInterrupt:
+                pass
+            finally:
+                service.terminate()
+    return Exit.DONE

@@ -1,0 +1,169 @@
+"""The doctor's examination of one server, a step at a time. Each problem comes with its fix."""
+
+import time
+from dataclasses import dataclass, field
+
+from cryptography import x509
+
+from lbservice.address import Address, as_ip, is_wildcard
+from lbservice.cli.oneshot import Network
+from lbservice.clock import within
+from lbservice.net.dial import connect
+from lbservice.net.sockets import reaches
+from lbservice.net.tls import covers, expiry_of, names_in
+from lbservice.outcome import Fault, Outcome
+from lbservice.pool import make_probe
+from lbservice.text import rfc3339, span
+
+OK, WARNING, PROBLEM = "ok", "warning", "PROBLEM"
+_SOON = 30 * 86400
+
+# The first whose words are in a fault's text applies.
+_FIXES = [
+    ("own listening address", "name the real server, not the balancer"),
+    ("failed, not the server", "check the proxy setting, and that the proxy runs and allows this port"),
+    ("does not resolve", "correct the name, add it to DNS or /etc/hosts, or use an IP address"),
+    ("refused", "start the server, or correct its port"),
+    ("not signed by", "set check.ca (--ca) to the CA that signed the server's certificate"),
+    ("is not for", "add that name to the certificate, or set check.server_name to one that it has"),
+    ("has expired", "renew the server's certificate"),
+    ("not valid yet", "set this node's clock, or the server's"),
+    ("certificate required", "set check.cert and check.key (--cert, --key)"),
+    ("unknown ca", "use a client certificate from the CA that the server trusts"),
+    ("bad certificate", "set check.cert and check.key to a client certificate that the server accepts"),
+    ("wrong version number", "the port does not speak TLS; use an http or tcp check"),
+    ("is not HTTP", "the port does not speak plain HTTP; use an https, tls or tcp check"),
+    ("lacks credentials", "set check.cert, check.token_file or kubeconfig; until then only a hang is seen"),
+    ("announced its shutdown", "wait for the server to come back"),
+    ("HTTP 404", "correct check.path (--check-path)"),
+    ("HTTP 400", "if the port speaks TLS, use an https check"),
+    ("HTTP ", "the server says that it is not ready; see its own log"),
+    ("timed out", "check routes and firewalls between this node and the server, and that it is not hung"),
+]
+
+
+def fix_for(cause: str) -> str:
+    fallback = "check the address and the check's type, and see the server's own log"
+    return next((fix for words, fix in _FIXES if words in cause), fallback)
+
+
+@dataclass(slots=True)
+class Report:
+    title: str
+    # Verdict, step, what was found, and the fix.
+    lines: list[tuple[str, str, str, str]] = field(default_factory=list)
+
+    def add(self, verdict: str, step: str, found: str, fix: str = "") -> None:
+        self.lines.append((verdict, step, found, fix))
+
+    def expiry(self, step: str, when: float, fix: str) -> None:
+        left = when - time.time()
+        found = f"{'expires' if left > 0 else 'expired'} on {rfc3339(when)[:10]}"
+        if left > _SOON:
+            self.add(OK, step, f"{found}, in {span(left)}")
+        else:
+            self.add(WARNING if left > 0 else PROBLEM, step, found, fix)
+
+
+class Examination:
+    def __init__(self, network: Network, server: Address, role: str) -> None:
+        self._network = network
+        self._pool = network.pool
+        self._server = server
+        self._step = "name"
+        self._certificate: x509.Certificate | None = None
+        self._report = Report(f"{server} ({role})")
+
+    async def run(self) -> Report:
+        try:
+            for step in (self._name, self._connection, self._handshake, self._check):
+                self._step = step.__name__.lstrip("_")
+                await within(
+                    self._network.reactor, self._pool.connect_timeout + self._pool.check.timeout, step()
+                )
+        except (Fault, TimeoutError) as error:
+            cause = str(error) or "timed out"
+            self._report.add(PROBLEM, self._step, cause, fix_for(cause))
+        if self._certificate is not None:
+            self._report.expiry("expiry", expiry_of(self._certificate), "renew the server's certificate")
+            self._coverage(self._certificate)
+        return self._report
+
+    async def _name(self) -> None:
+        host, proxy = self._server.host, self._pool.proxy
+        if as_ip(host):
+            found = "an IP address"
+        elif proxy and proxy.applies_to(self._server):
+            found = f"left to the proxy {proxy.address}"
+        else:
+            found = f"resolves to {', '.join(await self._network.resolver.resolve(host))}"
+        self._report.add(OK, self._step, found)
+
+    async def _connection(self) -> None:
+        began = time.monotonic()
+        (await connect(self._network.connector.dial, self._server)).close()
+        self._report.add(OK, self._step, f"accepted in {span(time.monotonic() - began)}")
+
+    async def _handshake(self) -> None:
+        access = self._network.credentials.check_access
+        if access.tls is None:
+            return
+        client = self._network.client_for(
+            Address(self._server.host, self._pool.check.port or self._server.port)
+        )
+        try:
+            await client.connect()
+        finally:
+            self._certificate = client.channel.certificate if client.channel else None
+            client.close()
+        found = (
+            f"verified as {access.names_for(self._server)[0]}"
+            if access.verifies
+            else "done, but not verified"
+        )
+        self._report.add(OK, self._step, found)
+
+    async def _check(self) -> None:
+        probe = make_probe(self._network.connector, self._pool, self._network.credentials, self._server)
+        began = time.monotonic()
+        finding = await probe.check()
+        took = time.monotonic() - began
+        probe.disconnect()
+        if finding.outcome is not Outcome.PASSED:
+            verdict = WARNING if finding.outcome is Outcome.UNAUTHORIZED else PROBLEM
+            self._report.add(verdict, self._step, finding.detail, fix_for(finding.detail))
+        elif took > self._pool.check.timeout:
+            found = f"{finding.detail}, but only after {span(took)}"
+            self._report.add(PROBLEM, self._step, found, "raise check.timeout, or relieve the server")
+        elif finding.warning:
+            self._report.add(WARNING, self._step, *finding.warning.split("; ", 1))
+        else:
+            self._report.add(OK, self._step, f"{finding.detail} in {span(took)}")
+
+    def _coverage(self, certificate: x509.Certificate) -> None:
+        """Clients do their own TLS through us, so they verify the address that they dial: ours."""
+        names = names_in(certificate)
+        listing = ", ".join(names) or "no name"
+        credentials = self._network.credentials
+        server_name, target = credentials.access.server_name, credentials.kubeconfig_server
+        if target and any(reaches(target, listener) for listener in self._pool.listen):
+            hosts = [server_name or target.host]
+        else:
+            hosts = list(dict.fromkeys(listener.host for listener in self._pool.listen))
+        for host in hosts:
+            if is_wildcard(host):
+                self._report.add(OK, "clients", f"must dial one of: {listing}")
+            elif covers(certificate, host):
+                self._report.add(OK, "clients", f"the certificate covers {host}")
+            else:
+                usable = [name[4:] for name in names if name.startswith("DNS:") and "*" not in name]
+                example = server_name or (
+                    "kubernetes" if "kubernetes" in usable else next(iter(usable), "NAME")
+                )
+                self._report.add(
+                    WARNING if server_name else PROBLEM,
+                    "clients",
+                    f"the certificate lacks {host}, which clients will dial; it has {listing}",
+                    f"add {host} to it (kubeadm: apiServer.certSANs; k3s: --tls-san), "
+                    f'or put "tls-server-name: {example}" in the clients\' kubeconfigs',
+                )

@@ -1,0 +1,66 @@
+"""Runs the service's own networking once, for a command."""
+
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
+
+from twisted.internet.defer import Deferred
+from twisted.python.failure import Failure
+
+from lbservice.address import Address
+from lbservice.clock import Reactor, make_monotonic
+from lbservice.config.credentials import Credentials
+from lbservice.config.settings import PoolSettings
+from lbservice.net.channel import Connector
+from lbservice.net.dial import Dialer
+from lbservice.net.http import HttpClient
+from lbservice.net.poller import ReactorPoller
+from lbservice.net.proxy_protocol import local_header
+from lbservice.net.resolver import Resolver, look_up
+from lbservice.workers import Workers
+
+T = TypeVar("T")
+
+
+def run_once(work: Callable[[Reactor], Coroutine[Any, Any, T]]) -> T:
+    from twisted.internet import reactor as installed
+
+    reactor: Reactor = installed
+    results: list[T | Failure] = []
+
+    def start() -> None:
+        Deferred.fromCoroutine(work(reactor)).addBoth(results.append).addBoth(lambda _: reactor.stop())
+
+    make_monotonic(reactor)
+    reactor.callWhenRunning(start)
+    reactor.run()
+    if not results:
+        raise KeyboardInterrupt
+    if isinstance(results[0], Failure):
+        results[0].raiseException()
+    return results[0]
+
+
+class Network:
+    """Reaches a pool's servers as the service would. Also what discovery takes as its ``Servers``."""
+
+    def __init__(self, reactor: Reactor, pool: PoolSettings, credentials: Credentials) -> None:
+        self.reactor = reactor
+        self.pool = pool
+        self.credentials = credentials
+        self.workers = Workers(reactor, "lookups", 8)
+        self.resolver = Resolver(reactor, lambda host: self.workers.run(look_up, host))
+        dialer = Dialer(reactor, ReactorPoller(reactor), self.resolver)
+        dialer.proxy, dialer.own_listeners = pool.proxy, pool.listen
+        self.connector = Connector(reactor, dialer.dial)
+        self.servers: list[Address] = []
+
+    def best_first(self) -> Sequence[Address]:
+        return self.servers
+
+    def is_working(self, address: Address) -> bool:
+        return False
+
+    def client_for(self, address: Address) -> HttpClient:
+        return HttpClient(
+            self.connector, address, self.credentials.access, local_header(self.pool.proxy_protocol)
+        )

@@ -1,0 +1,71 @@
+"""The log lines for a pool's events. They begin as k3s's do, so that existing searches match."""
+
+from collections.abc import Iterable
+
+from lbservice.address import Address
+from lbservice.logs import Log
+from lbservice.proxy.factory import Connection
+from lbservice.registry.events import Event, Kind, Reason
+from lbservice.registry.states import FAILED, State
+from lbservice.text import span
+
+_MOST_LISTED = 100
+
+
+def describe_list(listed: Iterable[Address], default: Address | None) -> str:
+    names = [str(address) for address in listed]
+    if len(names) > _MOST_LISTED:
+        names[_MOST_LISTED:] = [f"and {len(names) - _MOST_LISTED} more"]
+    return f"[{' '.join(names)}] [default: {default or ''}]"
+
+
+def _labelled(event: Event, state: State | None) -> str:
+    return f"{event.server}{f'@{state.name}' if state else ''}{'*' if event.is_default else ''}"
+
+
+def log_event(log: Log, pool: str, event: Event) -> None:
+    server = _labelled(event, event.state)
+    cause = ": ".join(filter(None, [event.reason, event.detail]))
+    if event.actor:
+        cause += f"; by {event.actor}"
+    match event.kind:
+        case Kind.ADDED:
+            line = f"Adding server to load balancer {pool}: {event.server} ({cause})"
+        case Kind.REMOVED:
+            line = f"Removing server from load balancer {pool}: {event.server} ({cause})"
+        case Kind.TRANSITION:
+            assert event.state is not None
+            line = f"Server {_labelled(event, event.previous)}->{event.state.name} from {cause}"
+        case Kind.CLOSED:
+            line = f"Closing {event.count} connections to load balancer server {server} for {cause}"
+        case Kind.DRAIN:
+            line = f"Draining server {server} ({cause})"
+        case Kind.UNDRAIN:
+            line = f"No longer draining server {server} ({cause})"
+        case Kind.FAILBACK:
+            line = f"Failing back to server {server} ({cause})"
+    fell = event.kind is Kind.TRANSITION and event.state is FAILED
+    cut = event.kind is Kind.CLOSED and event.reason == Reason.FAILURE
+    (log.warning if fell or cut else log.info)(
+        line,
+        server=str(event.server),
+        kind=event.kind,
+        reason=event.reason,
+        count=event.count,
+        actor=event.actor,
+    )
+
+
+def log_connection(log: Log, connection: Connection, why: str, now: float) -> None:
+    client, stream = connection.client_address, connection.stream
+    sent, received, age = stream.bytes_from_client, stream.bytes_from_server, now - connection.opened
+    log.info(
+        f"Connection {client} -> {connection.server} ended after {span(age)}, "
+        f"{sent} bytes sent and {received} received: {why}",
+        client=str(client),
+        server=str(connection.server),
+        seconds=round(age, 3),
+        bytes_from_client=sent,
+        bytes_from_server=received,
+        reason=why,
+    )

@@ -1,0 +1,179 @@
+"""The service that ``twistd lbservice`` and ``twist lbservice`` run.
+
+``makeService`` does all that can fail: it runs while there is still a terminal to complain to, and before
+``--uid`` drops the right to bind ports and read keys. Threads, epoll and the database wait for
+``startService``, which runs after the fork.
+"""
+
+import gc
+import os
+import pwd
+import signal
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from twisted.application.service import Service
+from twisted.internet.defer import Deferred
+from twisted.logger import ILogObserver
+
+from lbservice.address import Address
+from lbservice.balancer import Balancer
+from lbservice.clock import Reactor, make_monotonic
+from lbservice.config.flags import Flags
+from lbservice.config.load import Source
+from lbservice.config.settings import LogSettings
+from lbservice.configuration import Configuration
+from lbservice.errors import UserError
+from lbservice.log_output import open_output, write_to
+from lbservice.logs import Log, LogWriter
+from lbservice.ports import Ports
+from lbservice.proxy.capacity import raise_descriptor_limit
+from lbservice.proxy.listener import bound_address
+from lbservice.store.folder import TOKEN_FILE, StateFolder
+from lbservice.systemd import Notifier, inherited_sockets
+
+if TYPE_CHECKING:
+    from lbservice.admin.rendering import Renderer
+    from lbservice.admin.site import AdminSite
+
+# After the grace, this long for the store and the log; then the process exits whatever is stuck.
+_EXIT_MARGIN = 8.0
+# Time for the clients that waited through a restart, before loading the admin site competes with them.
+_ADMIN_DELAY = 0.05
+
+_log = Log()
+
+
+class Options(Flags):
+    def parseOptions(self, options: Sequence[str] | None = None) -> None:
+        try:
+            super().parseOptions(options)
+        except UserError as error:
+            sys.exit(f"lbservice: {error}")
+
+
+def makeService(options: Options) -> Service:
+    # SIGHUP would kill a process that is still starting, and so about to read the file anyway.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        return LoadBalancerService(options.source(), options.parent or {})
+    except UserError as error:
+        # A UsageError would bury the message under twistd's whole help.
+        sys.exit(f"lbservice: {error}")
+
+
+def _future_owner(runner: Mapping[str, Any]) -> tuple[int, int] | None:
+    uid, gid = runner.get("uid"), runner.get("gid")
+    if uid is None or os.geteuid() != 0:
+        return None
+    return uid, pwd.getpwuid(uid).pw_gid if gid is None else gid
+
+
+@cache
+def _load_admin_site() -> "tuple[type[AdminSite], Renderer]":
+    """Klein and Jinja take a third of the start, so the proxy does not wait for them."""
+    from lbservice.admin.rendering import Renderer
+    from lbservice.admin.site import AdminSite
+
+    return AdminSite, Renderer()
+
+
+class LoadBalancerService(Service):
+    def __init__(self, source: Source, runner: Any) -> None:
+        """``runner`` holds the options of twistd or twist."""
+        self._source = source
+        self._configuration = Configuration.read(source)
+        settings = self._configuration.settings
+        self._descriptor_limit = raise_descriptor_limit()
+        self._site: AdminSite | None = None
+        if runner.get("uid") is not None or runner.get("chroot"):
+            # The code may be out of reach afterwards.
+            _load_admin_site()
+        self._folder = StateFolder(settings.state_dir, _future_owner(runner))
+        self._folder.claim()
+        self._ports = Ports(inherited_sockets())
+        self._ports.bind_new(settings.pools)
+        self._admin_socket = self._ports.take(settings.admin.listen, settings.admin.listen_label)
+        self._own_token = None if settings.admin.token_file else self._folder.admin_token()
+        if "fileLogObserverFactory" in runner:
+            self._log_writer = LogWriter(settings.log, write_to(runner["logFile"]))
+            runner["fileLogObserverFactory"] = lambda _: self._log_writer
+        else:
+            self._log_writer = LogWriter(settings.log, open_output(runner))
+
+    def setServiceParent(self, parent: Any) -> None:
+        super().setServiceParent(parent)  # type: ignore[no-untyped-call]
+        parent.setComponent(ILogObserver, self._log_writer)
+
+    def startService(self) -> None:
+        from twisted.internet import reactor
+
+        super().startService()  # type: ignore[no-untyped-call]
+        self._start(reactor)
+
+    def _start(self, reactor: Reactor) -> None:
+        make_monotonic(reactor)
+        self._log_writer.start()
+        self._notifier = Notifier(reactor)
+        self._balancer = Balancer(
+            reactor,
+            self._source,
+            self._configuration,
+            self._ports,
+            self._folder,
+            self._descriptor_limit,
+            self._use_log_settings,
+        )
+        self._balancer.start()
+        admin = self._configuration.settings.admin
+        host, port = bound_address(self._admin_socket)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        url = f"{'https' if admin.cert else 'http'}://{Address(host, port)}"
+        token_file = admin.token_file or self._folder.path / TOKEN_FILE
+        self._folder.leave_contact(
+            {"url": url, "token_file": str(token_file), "cert": str(admin.cert) if admin.cert else None}
+        )
+        _log.info(f"The dashboard is at {admin.public_url or url}/ and its token is in {token_file}")
+        signal.signal(signal.SIGHUP, lambda *_: reactor.callFromThread(self._reload))
+        reactor.callWhenRunning(self._notifier.ready)
+        reactor.callLater(_ADMIN_DELAY, lambda: Deferred.fromCoroutine(self._start_admin_site(url)))
+
+    async def _start_admin_site(self, url: str) -> None:
+        """Until then, its clients wait in the backlog."""
+        site, renderer = await self._balancer.shared.files.run(_load_admin_site)
+        if self.running:
+            self._site = site(self._balancer, renderer, self._admin_socket, url, self._own_token)
+        # What is loaded by now stays for good, and every collection would walk through it again.
+        gc.freeze()
+
+    def _use_log_settings(self, settings: LogSettings) -> None:
+        self._log_writer.settings = settings
+
+    def _reload(self) -> None:
+        Deferred.fromCoroutine(self._balancer.reload("SIGHUP")).addErrback(lambda f: f.trap(UserError))
+
+    def stopService(self) -> Deferred[None]:
+        super().stopService()  # type: ignore[no-untyped-call]
+        last_resort = threading.Timer(
+            self._balancer.configuration.settings.stop_grace + _EXIT_MARGIN, os._exit, [1]
+        )
+        last_resort.daemon = True
+        with suppress(RuntimeError):
+            last_resort.start()
+        return Deferred.fromCoroutine(self._stop())
+
+    async def _stop(self) -> None:
+        self._notifier.stopping()
+        _log.info("Stopping")
+        try:
+            await self._balancer.stop()
+            if self._site is not None:
+                self._site.stop()
+            _log.info("Stopped")
+        finally:
+            self._notifier.stop()
+            self._log_writer.flush(timeout=1.0)

@@ -1,0 +1,290 @@
+"""Wires one pool: its registry, and all that reports to it or listens to it."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from twisted.internet.defer import DeferredLock
+
+from lbservice.address import Address
+from lbservice.clock import Reactor, StallDetector, WallClock
+from lbservice.config.credentials import Credentials
+from lbservice.config.settings import PoolSettings
+from lbservice.credential_watch import CredentialWatch
+from lbservice.discovery.fleet import FleetOrder
+from lbservice.discovery.sources import FleetSource, ListSource, Means, Source
+from lbservice.driver import Driver
+from lbservice.health.agent import Agents, Plan, Surroundings
+from lbservice.health.probes import NetworkProbe
+from lbservice.logs import Log, RefusalDigest
+from lbservice.membership import Membership, Seed
+from lbservice.narration import describe_list, log_connection, log_event
+from lbservice.net.channel import Connector
+from lbservice.net.dial import Dialer
+from lbservice.net.http import HttpClient
+from lbservice.net.poller import Poller
+from lbservice.net.proxy_protocol import local_header
+from lbservice.net.resolver import Resolver
+from lbservice.net.sockets import reaches
+from lbservice.proxy.capacity import Descriptors
+from lbservice.proxy.factory import Connection, Limits, ProxyFactory
+from lbservice.proxy.race import Track
+from lbservice.proxy.relay import Relay
+from lbservice.proxy.stats import DialStats
+from lbservice.registry.drains import merge
+from lbservice.registry.events import Event
+from lbservice.registry.registry import Registry
+from lbservice.registry.server import Drain, Policy, Rules
+from lbservice.store.history import History
+from lbservice.store.records import dump_drains, load_drains
+from lbservice.store.store import Store
+from lbservice.trends import Trends
+from lbservice.workers import Workers
+
+_WAIT_FOR_FIRST_LIST = 3.0
+
+
+@dataclass(frozen=True, slots=True)
+class Shared:
+    """What the pools of a process have in common."""
+
+    reactor: Reactor
+    node: str
+    wall: WallClock
+    stalls: StallDetector
+    descriptors: Descriptors
+    relay: Relay
+    poller: Poller
+    resolver: Resolver
+    files: Workers
+    lookups: Workers
+    store: Store
+    history: History
+
+
+def make_probe(
+    connector: Connector, pool: PoolSettings, credentials: Credentials, server: Address
+) -> NetworkProbe:
+    path = pool.check.path if credentials.check_type in ("http", "https") else None
+    preamble = local_header(pool.proxy_protocol)
+    return NetworkProbe(connector, server, credentials.check_access, path, pool.check.port, preamble)
+
+
+class Pool:
+    """``configure`` starts it, and later changes only what the new settings concern."""
+
+    settings: PoolSettings
+    credentials: Credentials
+
+    def __init__(self, shared: Shared, name: str) -> None:
+        reactor = shared.reactor
+        self.name = name
+        self.shared = shared
+        self.log = Log(name)
+        self.listening: Sequence[Address] = ()
+        self.sources: dict[str, Source] = {}
+        # Held by an operator's change, and by a reload.
+        self.change_lock = DeferredLock()
+        self.trends = Trends(reactor)
+        self.driver = Driver(reactor)
+        self.registry = Registry(Rules(), shared.node, reactor.seconds(), self._publish, self.driver.wake)
+        self.membership = Membership(name, reactor, shared.wall, shared.store, self._apply_members)
+        self.credential_watch = CredentialWatch(reactor, shared.files, self.log, self._use_credentials)
+        self._dialer = Dialer(reactor, shared.poller, shared.resolver)
+        self._connector = Connector(reactor, self._dialer.dial)
+        self._refusals = RefusalDigest(reactor, self.log)
+        track = Track(
+            reactor, self.registry, self._dialer.dial, shared.stalls, shared.descriptors, DialStats()
+        )
+        self.factory = ProxyFactory(track, shared.relay, self._refusals.note)
+        self._agents = Agents(
+            Surroundings(reactor, self.registry, shared.stalls, random.random, self._note_check)
+        )
+        # What each running part was started with, to tell whether a change concerns it.
+        self._built_from: dict[str, object] = {}
+        self._check_warnings: dict[Address, str | None] = {}
+        self._announced: str | None = None
+
+        self.driver.start(self.registry, self.factory, self._follow_registry)
+        local, fleet = (
+            load_drains(shared.store.saved(name, key) or {}, shared.wall) for key in ("drains", "fleet")
+        )
+        self.registry.restore_drains(local, fleet, reactor.seconds())
+
+    def configure(
+        self, settings: PoolSettings, credentials: Credentials, listening: Sequence[Address]
+    ) -> None:
+        now = self.shared.reactor.seconds()
+        is_new = self._announced is None
+        self.settings, self.listening = settings, listening
+        self._dialer.proxy, self._dialer.own_listeners = settings.proxy, listening
+        self.factory.track.connect_timeout = settings.connect_timeout
+        self.factory.configure(
+            Limits(
+                settings.half_close_timeout,
+                settings.idle_timeout,
+                settings.max_connections,
+                settings.proxy_protocol,
+            )
+        )
+        check = settings.check
+        self.registry.set_rules(
+            Rules(Policy(settings.policy), check.rise, check.fall, settings.drain_timeout), now
+        )
+        if is_new and settings.discovery.needs_no_server:
+            self.factory.track.patient_until = now + _WAIT_FOR_FIRST_LIST
+        if not settings.fleet:
+            self._obey_fleet([])
+        self.credential_watch.follow(settings, credentials)
+        self._use_credentials(credentials)
+        if self._changed("listening", tuple(listening)):
+            self._announced = describe_list(self.registry.listed, self.registry.default)
+            self.log.info(
+                f"Running load balancer {self.name} {' '.join(map(str, listening))} -> {self._announced}"
+            )
+        if is_new and not self.registry.servers and not settings.discovery.needs_no_server:
+            self.log.warning(
+                "This pool has no server: its kubeconfig names only its own listener, and none is saved"
+            )
+
+    def log_connections(self, enabled: bool) -> None:
+        self.factory.on_end = self._log_connection if enabled else None
+
+    def stop(self, why: str) -> None:
+        self.driver.stop()
+        self.factory.stop(why)
+        for part in (self._agents, self.membership, self.credential_watch, self.trends, self._refusals):
+            part.stop()
+        for source in self.sources.values():
+            source.stop()
+        self.shared.descriptors.reserve(self.name, 0)
+
+    # What discovery needs to know
+
+    def best_first(self) -> list[Address]:
+        drained = [s.address for s in self.registry.servers.values() if s.drain and s.wanted and not s.is_own]
+        return [*self.registry.dial_order(), *drained]
+
+    def is_working(self, address: Address) -> bool:
+        server = self.registry.servers.get(address)
+        if server is None or not server.dialable:
+            return False
+        return server.good or (not self.registry.good and server.passes > 0)
+
+    def client_for(self, address: Address) -> HttpClient:
+        return HttpClient(
+            self._connector, address, self.credentials.access, local_header(self.settings.proxy_protocol)
+        )
+
+    def _changed(self, part: str, inputs: object) -> bool:
+        changed = part not in self._built_from or self._built_from[part] != inputs
+        self._built_from[part] = inputs
+        return changed
+
+    def _use_credentials(self, credentials: Credentials) -> None:
+        self.credentials = credentials
+        settings = self.settings
+        if self._changed("warnings", credentials.warnings):
+            for warning in credentials.warnings:
+                self.log.warning(warning)
+        self.membership.configure(Seed.of(settings, credentials))
+        if credentials.kubeconfig_server is not None:
+            self.offer_default(credentials.kubeconfig_server)
+        reach = (
+            credentials,
+            settings.check,
+            settings.proxy,
+            settings.proxy_protocol,
+            settings.discovery.name,
+        )
+        if self._changed("checks", reach):
+            plan = Plan(
+                lambda server: make_probe(self._connector, settings, credentials, server),
+                settings.check.interval,
+                settings.check.timeout,
+            )
+            self._agents.adopt(plan, self.registry.servers)
+        self._start_sources(reach)
+
+    def offer_default(self, address: Address) -> None:
+        if not any(reaches(address, listener) for listener in self.listening):
+            self.membership.offer_default(address)
+
+    def _start_sources(self, reach: object) -> None:
+        settings, shared, waiting = self.settings, self.shared, self.credentials.waiting
+        means = Means(shared.reactor, self.log, self, shared.files, shared.lookups)
+        # A change of the configured servers discards the saved list, so discovery must answer again.
+        if self._changed("list", (reach, settings.discovery, settings.servers, settings.default)):
+            self._stop_source("list")
+            if settings.discovery.can_start(waiting):
+                uses_tls = self.credentials.access.tls is not None
+                offer = None if settings.kubeconfig else self.offer_default
+                self.sources["list"] = ListSource(means, settings.discovery, uses_tls, self.membership, offer)
+        if self._changed("fleet", (reach, settings.fleet)):
+            self._stop_source("fleet")
+            if settings.fleet and not waiting:
+                self.sources["fleet"] = FleetSource(means, settings.fleet, self._obey_fleet)
+
+    def _stop_source(self, key: str) -> None:
+        if source := self.sources.pop(key, None):
+            source.stop()
+
+    def _apply_members(self, why: str, actor: str | None) -> None:
+        members = self.membership
+        now = self.shared.reactor.seconds()
+        self.registry.set_members(
+            members.listed, members.default, dict.fromkeys(members.kept), now, why, actor
+        )
+        description = describe_list(members.listed, members.default)
+        if self._announced not in (None, description):
+            self._announced = description
+            self.log.info(f"Updated load balancer {self.name} server addresses -> {description}")
+
+    def _obey_fleet(self, orders: list[FleetOrder]) -> None:
+        now = self.shared.reactor.seconds()
+        drains: dict[Address, Drain] = {}
+        for order in orders:
+            timeout = (
+                max(self.settings.drain_timeout, order.over or 0) if order.timeout is None else order.timeout
+            )
+            over = timeout if order.over is None else min(order.over, timeout)
+            actor = f"fleet ({order.by})" if order.by else "fleet"
+            drain = Drain(
+                now, now + timeout, over, order.reason, actor, fleet=True, phase=1 - random.random()
+            )
+            drains[order.server] = merge(drains.get(order.server), drain)
+        before = self.registry.drains.fleet
+        self.registry.set_fleet_drains(drains, now)
+        if self.registry.drains.fleet != before:
+            self.shared.store.save_soon(
+                self.name, "fleet", dump_drains(self.registry.drains.fleet, self.shared.wall)
+            )
+
+    def _follow_registry(self) -> None:
+        servers = self.registry.servers
+        self._agents.follow(servers)
+        self.trends.follow(servers)
+        for table in (self.factory.traffic, self._check_warnings):
+            for address in [address for address in table if address not in servers]:
+                del table[address]
+        self.shared.descriptors.reserve(self.name, len(servers))
+        for source in self.sources.values():
+            source.review()
+
+    def _publish(self, event: Event) -> None:
+        log_event(self.log, self.name, event)
+        self.shared.history.add(self.name, event)
+        self.trends.note_event(event)
+
+    def _note_check(self, address: Address, passed: bool, latency: float) -> None:
+        self.trends.note_check(address, passed, latency)
+        server = self.registry.servers[address]
+        if not passed and server.last_check is not None:
+            self.log.debug(f"Check of {address} failed: {server.last_check.detail}", server=str(address))
+        if server.check_warning and server.check_warning != self._check_warnings.get(address):
+            self.log.warning(f"Server {address}: {server.check_warning}", server=str(address))
+        if passed or server.check_warning:
+            self._check_warnings[address] = server.check_warning
+
+    def _log_connection(self, connection: Connection, why: str) -> None:
+        log_connection(self.log, connection, why, self.shared.reactor.seconds())

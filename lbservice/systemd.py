@@ -1,0 +1,65 @@
+"""systemd's protocols: readiness, the watchdog and socket activation."""
+
+import os
+import socket
+from collections.abc import MutableMapping
+from contextlib import suppress
+
+from lbservice.clock import Alarm, Clock
+from lbservice.errors import BadInput
+
+_FIRST_PASSED_FD = 3
+
+
+def inherited_sockets(environment: MutableMapping[str, str] = os.environ) -> list[socket.socket]:
+    count = environment.pop("LISTEN_FDS", "0")
+    if environment.pop("LISTEN_PID", None) != str(os.getpid()) or not count.isdigit():
+        return []
+    sockets = []
+    for fd in range(_FIRST_PASSED_FD, _FIRST_PASSED_FD + int(count)):
+        try:
+            sock = socket.socket(fileno=fd)
+            usable = sock.family in (socket.AF_INET, socket.AF_INET6) and sock.type == socket.SOCK_STREAM
+        except OSError:
+            usable = False
+        if not usable:
+            raise BadInput("socket activation: only TCP works; use ListenStream=ADDRESS:PORT")
+        sockets.append(sock)
+    return sockets
+
+
+class Notifier:
+    """Does nothing when systemd is not listening. The watchdog is fed by the reactor, so a stuck one shows."""
+
+    def __init__(self, clock: Clock, environment: MutableMapping[str, str] = os.environ) -> None:
+        self._alarm = Alarm(clock, self._feed_watchdog)
+        self._sock: socket.socket | None = None
+        name = environment.get("NOTIFY_SOCKET", "")
+        self._address = "\0" + name[1:] if name.startswith("@") else name
+        if name:
+            # Made now, since there may be no descriptor to spare later.
+            self._sock = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            self._sock.setblocking(False)
+        microseconds = environment.get("WATCHDOG_USEC", "")
+        is_ours = environment.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
+        self._period = int(microseconds) / 3e6 if microseconds.isdigit() and is_ours else 0.0
+
+    def ready(self) -> None:
+        self._send("READY=1")
+        if self._period:
+            self._feed_watchdog()
+
+    def stopping(self) -> None:
+        self._send("STOPPING=1")
+
+    def stop(self) -> None:
+        self._alarm.clear()
+
+    def _feed_watchdog(self) -> None:
+        self._send("WATCHDOG=1")
+        self._alarm.set(self._period)
+
+    def _send(self, message: str) -> None:
+        if self._sock is not None:
+            with suppress(OSError):
+                self._sock.sendto(message.encode(), self._address)

@@ -1,0 +1,105 @@
+// Fetches the page again, and changes only what differs inside the elements marked data-live.
+// Nodes are kept wherever they can be, and so are focus, selection and whatever has been typed.
+"use strict";
+
+const EVERY = 1000;
+const PATIENCE = 4000;
+const banner = document.getElementById("lost");
+let lastContact = new Date();
+let timer = 0;
+let round = 0;
+
+function copyAttributes(shown, fresh) {
+  for (const { name } of [...shown.attributes]) {
+    if (!fresh.hasAttribute(name)) shown.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (shown.getAttribute(name) !== value) shown.setAttribute(name, value);
+  }
+}
+
+// Links are told apart by their target, so that the button under a finger never turns into another.
+function identity(node) {
+  const key = node.nodeType === Node.ELEMENT_NODE ? node.id || node.getAttribute("href") || "" : "";
+  return `${node.nodeName} ${key}`;
+}
+
+function update(shown, fresh) {
+  if (shown.nodeType !== Node.ELEMENT_NODE) {
+    if (shown.data !== fresh.data) shown.data = fresh.data;
+    return;
+  }
+  if (shown.matches("input:not([type=hidden])")) return;
+  copyAttributes(shown, fresh);
+
+  const spare = new Map();
+  for (const child of shown.childNodes) {
+    if (!spare.has(identity(child))) spare.set(identity(child), []);
+    spare.get(identity(child)).push(child);
+  }
+  const wanted = [...fresh.childNodes].map((child) => {
+    const twin = spare.get(identity(child))?.shift();
+    if (twin) update(twin, child);
+    return twin ?? child;
+  });
+  for (const leftovers of spare.values()) leftovers.forEach((child) => child.remove());
+
+  // Moving a node drops its focus, so the others move around the one that holds it.
+  let cursor = shown.firstChild;
+  for (const child of wanted) {
+    if (child === cursor || child.contains(document.activeElement)) cursor = child.nextSibling;
+    else shown.insertBefore(child, cursor);
+  }
+}
+
+function source() {
+  if (!document.querySelector("main [data-live]")) return document.body.dataset.heartbeat;
+  const url = new URL(location.href);
+  for (const input of document.querySelectorAll("[data-preview]")) url.searchParams.set(input.name, input.value);
+  return url;
+}
+
+function report(problem) {
+  document.body.classList.toggle("stale", Boolean(problem));
+  banner.hidden = !problem;
+  const text = problem ? `${problem} This page shows ${lastContact.toISOString().slice(11, 19)} UTC.` : "";
+  if (banner.textContent !== text) banner.textContent = text;
+}
+
+async function refresh() {
+  clearTimeout(timer);
+  const mine = ++round;
+  const began = performance.now();
+  try {
+    const response = await fetch(source(), { signal: AbortSignal.timeout(PATIENCE) });
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    if (mine !== round) return;
+    if (response.ok) {
+      for (const shown of document.querySelectorAll("[data-live]")) {
+        const fresh = page.getElementById(shown.id);
+        if (fresh) update(shown, fresh);
+      }
+      document.title = page.title || document.title;
+      lastContact = new Date();
+      report("");
+    } else if (response.status === 401) {
+      report("You are logged out; reload to log in.");
+    } else {
+      report(`Lost the service: it answers HTTP ${response.status}.`);
+    }
+  } catch {
+    if (mine !== round) return;
+    report("Lost the service: lbservice does not answer.");
+  }
+  // A slow page is asked for less often, so that watching never loads the node.
+  const pause = Math.min(Math.max(EVERY, 8 * (performance.now() - began)), 5 * EVERY);
+  timer = setTimeout(refresh, document.hidden ? 10 * EVERY : pause);
+}
+
+document.addEventListener("visibilitychange", refresh);
+document.addEventListener("input", (event) => {
+  if (!event.target.matches("[data-preview]")) return;
+  clearTimeout(timer);
+  timer = setTimeout(refresh, 200);
+});
+timer = setTimeout(refresh, EVERY);
