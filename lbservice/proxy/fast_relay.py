@@ -26,9 +26,10 @@ from lbservice.proxy.relay import Ending, Flow
 CHUNK = 64 * 1024
 _BATCH = 128
 # A turn of the reactor costs more than a small request does, so while there is traffic we stay here: for a
-# slice at most, and no longer than the linger once it pauses.
-_SLICE = 0.004
-_LINGER = 0.001
+# slice at most, and no longer than the linger once it pauses. A linger shorter than the kernel's tick has the
+# timer hardware reprogrammed at every wait, which cost one connection a quarter of its rate on a VM.
+_SLICE = 0.005
+_LINGER = 0.005
 
 _IN, _OUT = select.EPOLLIN, select.EPOLLOUT
 _BROKEN = select.EPOLLERR | select.EPOLLHUP
@@ -155,10 +156,11 @@ class FastRelay:
             _log.failure("Unexpected error in the relay")
 
     def _serve(self) -> None:
-        poll, find, read, write = self._epoll.poll, self._ends.get, os.read, os.write
+        poll, find = self._epoll.poll, self._ends.get
         events = poll(0, _BATCH)
         now = monotonic()
-        leave_at = now + _SLICE
+        # The reactor has work of its own if a timer is due.
+        leave_at = now if self._reactor.timeout() == 0 else now + _SLICE
         while events:
             for fd, flags in events:
                 end = find(fd)
@@ -171,7 +173,7 @@ class FastRelay:
                     continue
                 # This is _copy, written out: a call for each read costs several percent.
                 try:
-                    data = read(fd, CHUNK)
+                    data = end.sock.recv(CHUNK)
                 except OSError as error:
                     self._fail(end, error)
                     continue
@@ -184,7 +186,7 @@ class FastRelay:
                 flow.bytes += size
                 end.last = flow.last = now
                 try:
-                    sent = write(end.peer.fd, data)
+                    sent = end.peer.sock.send(data)
                 except BlockingIOError:
                     sent = 0
                 except OSError as error:

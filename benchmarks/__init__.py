@@ -1,0 +1,1 @@
+"""Benchmarks beside HAProxy and nginx. See docs/performance.md and docs/reliability.md."""

@@ -1,0 +1,132 @@
+"""Requests, connections and bulk bytes a second, beside HAProxy and nginx. The rounds are interleaved."""
+
+import argparse
+import os
+import re
+import subprocess
+import tempfile
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+from benchmarks import common
+from tests.support import needs
+from tests.support.servers import free_address
+
+WORKLOADS = {
+    "small requests, 64 connections": (["-c64"], "/"),
+    "small requests, one connection": (["-c1"], "/"),
+    "new connections": (["-c64", "-H", "Connection: close"], "/"),
+    "16 MiB bodies": (["-c4"], "/big"),
+}
+PEERS = ("HAProxy", "nginx")
+TUNED_PEERS = ("HAProxy, 1 MiB pipes", "nginx, 64 KiB buffers")
+# The load generator's own limit. Two cores can beat it a little, by taking some of the kernel's work off it.
+DIRECT = "no balancer"
+
+
+def start_backend(stack, folder, core, address=None):
+    address = address or free_address()
+    (folder / "big").write_bytes(bytes(16 << 20))
+    paths = " ".join(
+        f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    body = (
+        f"http {{ {paths} access_log off; sendfile on; keepalive_requests 100000000; keepalive_timeout 600;"
+        f" server {{ listen {address} backlog=4096; root {folder};"
+        " location = /big { } location / { return 200 ok; } } }"
+    )
+    stack.enter_context(common.nginx(folder, address, body, core))
+    return address
+
+
+def start_balancers(stack, folder, backend, core):
+    """Name, address and process id of each."""
+    for name, relay in (("lbservice", "fast"), ("lbservice, plain relay", "plain")):
+        pool = {"servers": [backend], "check": {"type": "http"}}
+        service = stack.enter_context(common.lbservice(folder, free_address(), pool, core, relay=relay))
+        yield name, service.wait_good(backend).listen, service.process.pid
+    server = f" option httpchk GET /readyz\n server one {backend} check inter 1s"
+    for name, options, tuning in (
+        ("HAProxy", " option splice-auto\n", ""),
+        (
+            "HAProxy, 1 MiB pipes",
+            " option splice-request\n option splice-response\n",
+            " tune.pipesize 1048576",
+        ),
+    ):
+        address = free_address()
+        yield (
+            name,
+            address,
+            stack.enter_context(common.haproxy(folder, address, options + server, core, tuning)).pid,
+        )
+    for name, tuning in (("nginx", ""), ("nginx, 64 KiB buffers", "proxy_buffer_size 64k;")):
+        address = free_address()
+        body = f"stream {{ server {{ listen {address} backlog=4096; {tuning} proxy_pass {backend}; }} }}"
+        yield name, address, stack.enter_context(common.nginx(folder, address, body, core)).pid
+
+
+def measure(address, pid, workload, seconds, core):
+    """Units a second, and microseconds of the balancer's CPU for each."""
+    flags, path = WORKLOADS[workload]
+    before = common.cpu_seconds(pid)
+    words = [
+        needs.program("wrk"),
+        "-t1",
+        f"-d{seconds}s",
+        "--timeout",
+        "10s",
+        *flags,
+        f"http://{address}{path}",
+    ]
+    report = subprocess.run(
+        words, capture_output=True, text=True, check=True, **common.pinned_to(core)
+    ).stdout
+    if "Socket errors" in report or "Non-2xx" in report:
+        raise AssertionError(f"requests failed, so the figure is worthless:\n{report}")
+    count = int(re.search(r"(\d+) requests in", report)[1])
+    return float(re.search(r"Requests/sec:\s*([\d.]+)", report)[1]), 1e6 * (
+        common.cpu_seconds(pid) - before
+    ) / count
+
+
+def run():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=int, default=2)
+    parser.add_argument("--only", default="", help="only the workloads with this in their name")
+    arguments = parser.parse_args()
+    balancer_core, load_core = common.cores()
+    workloads = [name for name in WORKLOADS if arguments.only in name]
+    rates, costs = defaultdict(list), defaultdict(list)
+    print(f"{common.hardware()}; {arguments.rounds} rounds of {arguments.seconds} s", flush=True)
+    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
+        backend = start_backend(stack, Path(name), load_core)
+        balancers = list(start_balancers(stack, Path(name), backend, balancer_core))
+        balancers.append((DIRECT, backend, os.getpid()))
+        for turn in range(arguments.rounds):
+            first = turn % len(balancers)
+            for workload in workloads:
+                for balancer, address, pid in balancers[first:] + balancers[:first]:
+                    rate, cost = measure(address, pid, workload, arguments.seconds, load_core)
+                    rates[workload, balancer].append(rate)
+                    costs[workload, balancer].append(cost)
+
+    def against(label, peers):
+        best = (max(median(rates[workload, peer]) for peer in peers) for workload in workloads)
+        ours = (median(rates[workload, "lbservice"]) for workload in workloads)
+        return [label, *(f"**{rate / bar:.2f}x**" for rate, bar in zip(ours, best, strict=True))]
+
+    names = [balancer for balancer, _, _ in balancers]
+    rows = [[name, *(common.summary(rates[workload, name]) for workload in workloads)] for name in names]
+    rows.append(against("Against the faster of HAProxy and nginx", PEERS))
+    rows.append(against("Against the fastest, tuned ones included", PEERS + TUNED_PEERS))
+    common.print_table(["A second", *workloads], rows)
+    rows = [[name, *(common.figure(median(costs[w, name])) for w in workloads)] for name in names[:-1]]
+    common.print_table(["CPU for each, in µs", *workloads], rows)
+
+
+if __name__ == "__main__":
+    common.main(run)

@@ -1,0 +1,53 @@
+"""Runs the simulation for a million steps, on every core."""
+
+import argparse
+import itertools
+import os
+import random
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+from hypothesis import HealthCheck, seed, settings
+from hypothesis.stateful import run_state_machine_as_test
+
+from tests.simulation.machine import Machine
+
+BATCH = settings(
+    max_examples=50,
+    stateful_step_count=200,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+
+
+def work(first_seed, steps):
+    for number in itertools.count(first_seed):
+        try:
+            run_state_machine_as_test(seed(number)(lambda: Machine()), settings=BATCH)
+        except BaseException as error:
+            error.add_note(
+                f"Repeat it with: python -m tests.soak.steps --workers 1 --steps 1 --seed {number}"
+            )
+            raise
+        if Machine.steps >= steps:
+            return Machine.steps
+    return None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=1_000_000)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    arguments = parser.parse_args()
+    began, workers = time.monotonic(), arguments.workers
+    print(f"Simulating {arguments.steps:,} steps from seed {arguments.seed}", flush=True)
+    with ProcessPoolExecutor(workers) as pool:
+        seeds = [arguments.seed + 10**6 * worker for worker in range(workers)]
+        done = sum(pool.map(work, seeds, [arguments.steps / workers] * workers))
+    print(f"{done:,} steps in {time.monotonic() - began:.0f} s, and every assertion held")
+
+
+if __name__ == "__main__":
+    main()
