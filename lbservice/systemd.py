@@ -23,7 +23,7 @@ def inherited_sockets(environment: MutableMapping[str, str] = os.environ) -> lis
         except OSError:
             usable = False
         if not usable:
-            raise BadInput("socket activation: only TCP works; use ListenStream=IP:PORT")
+            raise BadInput("socket activation: a passed socket is not TCP; use ListenStream=IP:PORT")
         sockets.append(sock)
     return sockets
 

@@ -49,7 +49,7 @@ class Root(Resource):
             return answer(request, {"error": set_error_status(request, Failure())})
         # Klein routes by path alone, but reads the Host, and fails on a malformed one.
         request.getRequestHostname = lambda: b"localhost"  # type: ignore[method-assign]
-        request.postpath = segments
+        request.postpath = segments or [b""]
         return (self._api if segments and segments[0] in _API_ROOTS else self._pages).render(request)  # type: ignore[arg-type]
 
     def _route(self, request: Request) -> list[bytes]:

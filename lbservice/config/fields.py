@@ -76,6 +76,9 @@ class Fields:
             return read(value)
         except BadInput as error:
             raise self.error(key, error) from None
+        except (ValueError, OverflowError):
+            # Python will not print or convert an integer of thousands of digits.
+            raise self.error(key, "the number is far too large") from None
 
     def need(self, key: str, read: Callable[[object], T]) -> T:
         value = self.get(key, read, None)

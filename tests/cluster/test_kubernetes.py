@@ -1,0 +1,126 @@
+"""Real kubectl, through the service, to real API servers."""
+
+import signal
+import socket
+import threading
+import time
+
+import pytest
+
+from tests.support.cluster import HOSTS
+from tests.support.servers import Repeating
+
+pytestmark = pytest.mark.cluster
+
+
+def test_kubectl_works_through_a_graceful_restart_and_a_kill(cluster, make_service):
+    servers = {str(server): server for server in cluster.api_servers(*HOSTS[:2])}
+    service = make_service({"servers": list(servers), "check": {"ca": cluster.pki.ca}}).start()
+    service.wait_good(*servers)
+    failures = []
+
+    def call():
+        began = time.monotonic()
+        try:
+            return cluster.kubectl(service.listen, "get", "namespace", "default", "-o", "name")
+        except AssertionError as error:
+            failures.append((began, time.monotonic(), str(error)))
+
+    def after_more_calls():
+        count = len(calls.results)
+        service.wait(lambda: len(calls.results) > count + 5, timeout=60)
+        return servers[service.pool()["next"]["address"]]
+
+    with Repeating(call) as calls:
+        restarted = after_more_calls()
+        restarted.stop(signal.SIGTERM)
+        cluster.wait_ready(restarted.start())
+        service.wait_good(*servers)
+        killed, kill_began = after_more_calls(), time.monotonic()
+        killed.stop()
+        kill_ended = time.monotonic()
+        assert after_more_calls() is restarted
+    assert not calls.errors and set(calls.results) - {None} == {"namespace/default\n"}
+    assert len(failures) <= 1 and all(
+        began < kill_ended and ended > kill_began for began, ended, _ in failures
+    )
+    assert any("announced its shutdown" in event["detail"] for event in service.history(restarted))
+    assert not service.closings(restarted)
+
+
+def forward_to(address):
+    def copy(source, target):
+        try:
+            while data := source.recv(65536):
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+        except OSError:
+            return
+
+    def serve(client):
+        with socket.create_connection(address) as server:
+            threading.Thread(target=copy, args=[client, server], daemon=True).start()
+            copy(server, client)
+
+    return serve
+
+
+def test_discovery_follows_the_cluster_and_finds_it_again(cluster, make_service, raw_server):
+    first, second = cluster.api_servers(*HOSTS[:2])
+    join = raw_server(forward_to(first.address))
+    kubeconfig = cluster.kubeconfig("kubelet.conf", join, cluster.kubelet)
+    node = make_service()
+    flags = [
+        "--kubeconfig",
+        kubeconfig,
+        "--listen",
+        node.listen,
+        "--admin",
+        node.admin,
+        "--state-dir",
+        node.state,
+    ]
+    node.start(flags)
+    watcher = make_service({"kubeconfig": cluster.kubeconfig("admin.conf", join, cluster.admin)}).start()
+
+    def both_list(*servers):
+        for service in (node, watcher):
+            service.wait_listed(*servers, timeout=90)
+            service.wait_good(*servers)
+
+    both_list(first, second)
+    assert "polling Endpoints" in node.pool()["sources"][0]["detail"]
+    assert "watching EndpointSlices" in watcher.pool()["sources"][0]["detail"]
+    (third,) = cluster.api_servers(HOSTS[2])
+    both_list(first, second, third)
+    first.stop(signal.SIGTERM)
+    both_list(second, third)
+
+    join.stop()
+    for target in (join, node.listen):
+        cluster.kubeconfig("kubelet.conf", target, cluster.kubelet)
+        node.stop()
+        node.start(flags)
+        assert cluster.kubectl(node.listen, "get", "--raw", "/readyz") == "ok"
+        assert node.pool()["default"] == str(join) and str(node.listen) not in node.servers()
+
+    # The list shrinks to one server, which dies. Another comes back.
+    second.stop(signal.SIGTERM)
+    both_list(third)
+    third.stop()
+    node.wait_state(third, "FAILED")
+    cluster.wait_ready(first.start())
+    for service in (node, watcher):
+        service.wait_good(first, timeout=60)
+        assert cluster.kubectl(service.listen, "get", "--raw", "/readyz") == "ok"
+
+
+def test_it_carries_traffic_before_its_kubeconfig_exists(cluster, make_service):
+    (server,) = cluster.api_servers(HOSTS[0])
+    service = make_service({"servers": [server], "kubeconfig": cluster.folder / "kubelet.conf"}).start()
+    service.wait_warning("using tcp checks until it does")
+    assert cluster.kubectl(service.listen, "get", "--raw", "/readyz") == "ok"
+    cluster.kubeconfig("kubelet.conf", service.listen, cluster.kubelet)
+    service.wait(lambda: service.server(server)["source"] == "kubernetes discovery")
+    service.wait(lambda: service.server(server)["last_check"]["detail"] == "HTTP 200")
+    assert service.pool()["warnings"] == []

@@ -1,0 +1,187 @@
+"""The file and the flags, as people type them."""
+
+import codecs
+from pathlib import Path
+
+import pytest
+
+from lbservice.address import Address
+from lbservice.config.flags import Flags
+from lbservice.config.load import Source
+from lbservice.configuration import Configuration
+from lbservice.errors import BadInput
+
+CLEAN = """\
+state_dir = "state"
+[pools.api]
+listen = ["127.0.0.1:7000"]
+servers = ["a.example.net:6443", "[2001:db8::1]:6443"]
+policy = "spread"
+drain_timeout = 90
+[pools.api.check]
+path = "/livez"
+insecure = true
+interval = "500ms"
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def read(content, **environment):
+        path = tmp_path / "lbservice.toml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return Source(path, Path("/")).load(environment)
+
+    return read
+
+
+def from_flags(*words):
+    flags = Flags()
+    flags.parseOptions(words)
+    return flags.source().load({})
+
+
+def test_the_clean_form(load, tmp_path):
+    settings = load(CLEAN)
+    pool = settings.pools["api"]
+    assert settings.state_dir == tmp_path / "state"
+    assert pool.servers == (Address("a.example.net", 6443), Address("2001:db8::1", 6443))
+    assert (pool.check.type, pool.check.interval, pool.check.fall, pool.drain_timeout) == (
+        "https",
+        0.5,
+        3,
+        90,
+    )
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        codecs.BOM_UTF8 + CLEAN.encode(),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(" = ", "\u00a0=\u00a0"),
+        CLEAN.replace("pools.api", "Pools.API").replace("policy", "Policy").replace("spread", " SPREAD "),
+        CLEAN.replace("drain_timeout", "Drain-Timeout").replace("a.example", "A.Example"),
+        CLEAN.replace("true", "True"),
+        CLEAN.replace("true", '"yes"'),
+        CLEAN.replace("500ms", "500 ms"),
+        CLEAN.replace('"500ms"', "0.5"),
+        CLEAN.replace("90", '"1m30s"'),
+        CLEAN.replace("90", '"1 Min 30 sec"'),
+        CLEAN.replace("/livez", " livez"),
+        CLEAN.replace("a.example.net:6443", "HTTPS://a.example.net:6443/"),
+        CLEAN.replace("a.example.net:6443", " a.example.net : 6443 "),
+        CLEAN.replace("db8::1", "DB8:0:0::01"),
+        CLEAN.replace('["127.0.0.1:7000"]', '"localhost:7000"'),
+        CLEAN.replace(
+            '["a.example.net:6443", "[2001:db8::1]:6443"]', '"a.example.net:6443, [2001:db8::1]:6443,"'
+        ),
+        CLEAN.replace(':6443"]', ':6443", "a.example.net:6443"]'),
+    ],
+)
+def test_other_spellings_mean_the_same(typed, load):
+    assert typed != CLEAN and load(typed) == load(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("policy", "polcy", 'pools.api: unknown key "polcy"; did you mean "policy"?'),
+        ("spread", "sprad", 'did you mean "spread"?'),
+        ("[2001:db8::1]:6443", "2001:db8::1:6443", "bare IPv6 address"),
+        ("a.example.net:6443", "a.example.net", "has no port"),
+        ("a.example.net:6443", "192.0.2.256:1", "not a valid IP address"),
+        ("a.example.net:6443", "a:70000", "has a bad port"),
+        ("a.example.net:6443", "https://me:secret@a:1", "cannot hold a user name"),
+        ('"500ms"', '"1,5s"', "pools.api.check.interval: "),
+        ('"500ms"', "0", "too short"),
+        ('"500ms"', "500ms", "need straight quotes"),
+        ("90", "nan", "not a duration"),
+        ("90", "-1", "not a duration"),
+        ("7000", "9180", "is taken by admin.listen"),
+        ("127.0.0.1:7000", ":7000", "has no host"),
+        ("insecure = true", 'token_file = "t"', "a token goes only to a verified server"),
+        ("insecure = true", 'type = "tcp"', "asks for no path"),
+        ("drain_timeout = 90", 'POLICY = "spread"', "given twice"),
+        ("drain_timeout = 90", 'discovery = "dns"', "discovery.name: is required"),
+        ("drain_timeout = 90", 'proxy = "ftp://me:secret@a"', "not a proxy URL"),
+        ("servers = ", "# ", "has no server"),
+        ('state_dir = "state"', 'admin.listen = "0.0.0.0:1"', "admin.allow_plaintext"),
+    ],
+)
+def test_mistakes_name_their_cause(old, new, message, load):
+    with pytest.raises(BadInput) as caught:
+        load(CLEAN.replace(old, new))
+    assert message in str(caught.value) and "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "limit"),
+    [
+        ("#" * 2_000_000, "1,024 KiB"),
+        ("".join(f"pools.p{n}.servers = 'a:1'\n" for n in range(101)), "limit of 100"),
+        (f"pools.api.servers = '{','.join(f'a:{n + 1}' for n in range(2001))}'", "limit of 2000"),
+    ],
+    ids=["size", "pools", "servers"],
+)
+def test_limits_are_enforced(content, limit, load):
+    with pytest.raises(BadInput, match=limit):
+        load(content)
+
+
+def test_the_state_folder_comes_from_the_environment(load):
+    bare = "pools.api.servers = 'a:1'"
+    assert load(bare, STATE_DIRECTORY="/a:/b", XDG_STATE_HOME="/x").state_dir == Path("/a")
+    assert load(bare, XDG_STATE_HOME="/x").state_dir == Path("/x/lbservice")
+
+
+def test_a_proxy_from_the_environment_is_opt_in_and_obeys_no_proxy(load):
+    variables = {"HTTPS_PROXY": "proxy.example.net:3128", "no_proxy": "192.0.2.0/24, .inner.example.net,b:1"}
+    assert load("pools.api.servers = 'a:1'", **variables).pools["api"].proxy is None
+    proxy = load("pools.api = {servers = 'a:1', proxy = 'environment'}", **variables).pools["api"].proxy
+    targets = [("192.0.2.9", 1), ("x.inner.example.net", 1), ("b", 1), ("b", 2), ("winner.example.net", 1)]
+    assert [proxy.applies_to(Address(*target)) for target in targets] == [False, False, False, True, True]
+
+
+def test_flags_describe_the_same_pool_as_a_file(load):
+    words = ["--Server=a.example.net:6443,[2001:db8::1]:6443", "--server", "https://a.example.net:6443"]
+    words += ["--listen", "127.0.0.1:7000", "--policy", "Spread", "--check_path", "livez", "--insecure"]
+    same = CLEAN.replace("drain_timeout = 90", "").replace('interval = "500ms"', "")
+    assert from_flags(*words).pools == load(same).pools
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--server", "a"], "--server: "),
+        (["--sever", "a:1"], "did you mean --server?"),
+        (["--server", "a:1", "b:1"], "follows no flag"),
+        (["--config", "x", "--server", "a:1"], "cannot be combined with --config"),
+        (["--server", "a:1", "--token-file", "t"], "needs --ca"),
+        (["--server", "a:1", "--admin", "nonsense"], "--admin: "),
+    ],
+)
+def test_mistakes_in_flags_name_the_flag(words, message):
+    with pytest.raises(BadInput) as caught:
+        from_flags(*words)
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("check.ca = 'missing'", "pools.api.check.ca: .*missing does not exist"),
+        ("check.ca = 'lbservice.toml'", "pools.api.check.ca: .*holds no whole PEM certificate"),
+        ("check.ca = '.'", "pools.api.check.ca: .*directory"),
+        ("check = {{cert = '{one}', key = '{other}'}}", "pools.api.check.cert: .*is not a usable key"),
+        ("check = {{cert = '{ca}'}}", "holds no whole PEM private key"),
+    ],
+)
+def test_bad_credential_files_are_named(setting, message, tmp_path, pki):
+    path = tmp_path / "lbservice.toml"
+    setting = setting.format(one=pki.issue("a"), other=pki.issue("b"), ca=pki.ca)
+    path.write_text(f"[pools.api]\nservers = 'a:1'\n{setting}")
+    with pytest.raises(BadInput, match=message):
+        Configuration.read(Source(path, tmp_path))

@@ -1,0 +1,156 @@
+"""The real process against an API server that misbehaves on cue."""
+
+import json
+import time
+from queue import Queue
+
+import pytest
+import pytest_twisted
+from twisted.internet import reactor
+
+from lbservice.cli.oneshot import Network
+from lbservice.clock import within
+from lbservice.config.credentials import load_credentials
+from lbservice.config.settings import CheckSettings, PoolSettings
+from lbservice.discovery import watch
+from lbservice.discovery.asker import Asker
+from lbservice.discovery.kubernetes import ENDPOINTS, SLICES
+from lbservice.outcome import Fault
+from tests.support.kubeconfigs import write_kubeconfig
+from tests.support.servers import FakeServer, free_address
+from tests.support.service import QUICK
+
+CONFIG_MAPS = "/api/v1/namespaces/kube-system/configmaps"
+
+
+def slice_of(server, ready=True):
+    host, port = server.address
+    return {
+        "metadata": {"name": str(server), "resourceVersion": "5"},
+        "endpoints": [{"addresses": [host], "conditions": {"ready": ready}}],
+        "ports": [{"name": "other", "port": 1}, {"name": "https", "port": port}],
+    }
+
+
+class FakeApi(FakeServer):
+    """Lists ``items``, and sends its watchers what is put in ``events``; None ends a watch."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.items, self.events = [slice_of(self)], Queue()
+        self.routes[SLICES.partition("?")[0]] = self.list_or_watch
+
+    def list_or_watch(self, request):
+        if "watch=true" not in request.path:
+            request.reply(200, json.dumps({"metadata": {"resourceVersion": "1"}, "items": self.items}))
+            return
+        request.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+        while (event := self.events.get()) is not None:
+            line = json.dumps({"type": event[0], "object": event[1]}).encode() + b"\n"
+            for part in (line[:9], line[9:]):
+                request.wfile.write(b"%x\r\n%s\r\n" % (len(part), part))
+        request.wfile.write(b"0\r\n\r\n")
+
+    @property
+    def watches(self):
+        return [path for path, _, _ in self.seen("/api") if "watch=true" in path]
+
+
+@pytest.fixture
+def api(make_server):
+    return make_server("api", kind=FakeApi)
+
+
+@pytest.fixture
+def follow(make_service, pki, tmp_path):
+    def start(server, **pool):
+        kubeconfig = write_kubeconfig(tmp_path / "kubeconfig", server, pki.ca, token="secret")
+        return make_service({"kubeconfig": kubeconfig, "check": QUICK, **pool}).start()
+
+    return start
+
+
+def test_a_watch_brings_both_families_bookmarks_and_410(api, follow, make_server):
+    six, unready = make_server(address=free_address("::1")), make_server()
+    service = follow(api)
+    service.wait_listed(api)
+    for event in [("ADDED", slice_of(six)), ("ADDED", slice_of(unready, False))]:
+        api.events.put(event)
+    service.wait_listed(api, six)
+    api.events.put(("BOOKMARK", {"metadata": {"resourceVersion": "77"}}))
+    api.events.put(None)
+    service.wait(lambda: api.watches[-1].endswith("resourceVersion=77"))
+    api.events.put(("ERROR", {"code": 410}))
+    service.wait_listed(api)
+    assert service.server(six)["source"] == "dropped by kubernetes discovery"
+    assert service.pool()["sources"][0]["last_error"] is None
+    assert service.post("/api/pools/api/servers", {"servers": [six]}, "PUT").status == 409
+    assert {headers["Authorization"] for _, headers, _ in api.requests} == {"Bearer secret"}
+
+
+def test_a_watch_leaves_a_server_that_hangs(api, follow, make_server):
+    other, newcomer = make_server("other", kind=FakeApi), make_server()
+    api.items = [slice_of(api), slice_of(other)]
+    other.items = [*api.items, slice_of(newcomer)]
+    service = follow(api).wait_good(api, other)
+    api.hang()
+    service.wait_listed(api, other, newcomer)
+
+
+def test_retry_after_is_obeyed_and_errors_show(api, follow):
+    times = []
+
+    def throttle(request):
+        times.append(time.monotonic())
+        request.wfile.write(b"HTTP/1.1 429 Slow\r\nRetry-After: 2\r\nContent-Length: 0\r\n\r\n")
+
+    path = SLICES.partition("?")[0]
+    api.routes[path] = throttle
+    service = follow(api)
+    service.wait_warning("HTTP 429")
+    api.routes[path] = lambda request: times.append(time.monotonic()) or request.reply(200, '{"items": 7}')
+    service.wait_warning("not understood")
+    assert times[-1] - times[0] >= 2
+    api.routes[path] = api.list_or_watch
+    service.wait_listed(api)
+    assert "not understood" in service.pool()["sources"][0]["last_error"]["detail"]
+
+
+def test_endpoints_are_polled_when_slices_are_forbidden(api, follow):
+    host, port = api.address
+    api.routes[SLICES.partition("?")[0]] = (403, '{"message": "forbidden"}')
+    api.routes[ENDPOINTS] = (
+        200,
+        json.dumps({"subsets": [{"addresses": [{"ip": host}], "ports": [{"port": 1}]}]}),
+    )
+    service = follow(api, discovery={"interval": 0.1, "port": port})
+    service.wait_listed(api)
+    api.routes[ENDPOINTS] = (200, "{}")
+    service.wait_warning("names no server")
+    assert service.server(api)["listed"] and len(api.seen("/apis")) == 1
+
+
+def test_a_typo_in_the_fleets_config_map_lifts_no_drain(api, follow, make_server):
+    def config_map(**data):
+        return {"metadata": {"name": "lbservice-fleet", "resourceVersion": "9"}, "data": data}
+
+    other = make_server()
+    api.routes[CONFIG_MAPS], api.items = api.list_or_watch, [config_map(one=str(other))]
+    service = follow(api, servers=[api, other], discovery="none", fleet=True)
+    service.wait(lambda: service.server(other)["drain"])
+    api.events.put(("MODIFIED", config_map(one='{"server": oops')))
+    service.wait_warning('fleet entry "one" is not understood')
+    assert service.server(other)["drain"]["fleet"]
+    api.events.put(("DELETED", config_map()))
+    service.wait_good(other)
+
+
+@pytest_twisted.ensureDeferred
+async def test_a_watch_that_goes_silent_is_given_up(api, pki, monkeypatch):
+    monkeypatch.setattr(watch, "WATCH_SECONDS", (0, 0))
+    monkeypatch.setattr(watch, "_SILENT_AFTER", 0.3)
+    pool = PoolSettings("api", check=CheckSettings("https", ca=pki.ca))
+    network = Network(reactor, pool, load_credentials(pool))
+    network.servers = [free_address(), api.address]
+    with pytest.raises(Fault, match="went silent"):
+        await within(reactor, 20, watch.Watcher(reactor, Asker(reactor, network), SLICES, len).follow())

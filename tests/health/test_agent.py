@@ -1,0 +1,48 @@
+"""The pace of checks, on a fake clock."""
+
+from itertools import pairwise
+
+import pytest
+
+from tests.support.world import A, B, D, Mode, World
+
+
+def gaps(world, server, seconds):
+    world.checks[server].clear()
+    return [later - earlier for earlier, later in pairwise(world.run(seconds).checks[server])]
+
+
+def test_checks_come_an_interval_apart_with_jitter():
+    found = gaps(World(), A, 200)
+    assert 0.9 <= min(found) < 0.92 and 1.08 < max(found) <= 1.1
+
+
+def test_checks_hurry_while_a_server_is_on_its_way_to_failed():
+    world = World().run(5)
+    world.set_mode(Mode.NOT_READY, A)
+    assert gaps(world, A, 5)[:4] == pytest.approx([0.5, 0.5, 1, 1], rel=0.1)
+
+
+def test_only_one_check_is_in_flight():
+    world = World()
+    world.replan(interval=0.1, timeout=2)
+    world.set_mode(Mode.HUNG, A)
+    assert gaps(world, A, 9) == pytest.approx([2] * 4)
+
+
+def test_kept_servers_rest_until_they_are_needed():
+    world = World([A], default=D)
+    world.set_members([A], default=D, kept=[B])
+    assert min(gaps(world.run(5), B, 60)) >= 9
+    assert max(gaps(world, D, 10)) <= 1.1
+    world.set_mode(Mode.DEAD, A)
+    assert max(gaps(world.run(2.3), B, 3)) <= 1.1
+
+
+def test_a_removed_server_is_checked_only_while_it_has_connections():
+    world = World([A]).run(3)
+    (client,) = world.add_clients()
+    world.set_members([B])
+    assert gaps(world, A, 5)
+    client.leave()
+    assert not gaps(world, A, 5)

@@ -1,0 +1,101 @@
+"""The racing dialer and the factory's bookkeeping, on a fake clock."""
+
+import pytest
+
+from lbservice.proxy.factory import Limits
+from lbservice.registry.states import FAILED, PREFERRED
+from tests.support.world import A, B, C, D, Mode, World
+
+
+def test_a_slow_dial_is_raced_and_its_loser_is_not_blamed():
+    world = World([A, B]).run(3)
+    slow, other = world.registry.dial_order()
+    world.set_mode(Mode.SLOW_TO_ACCEPT, slow)
+    (client,) = world.add_clients()
+    world.run(1)
+    assert (client.server, client.waited) == (other, pytest.approx(0.25, abs=0.01))
+    assert world.state(slow) is PREFERRED
+
+
+def test_a_standby_stays_out_of_a_race_with_a_good_server():
+    world = World([A], default=D).run(3)
+    world.set_mode(Mode.SLOW_TO_ACCEPT, A)
+    (client,) = world.add_clients()
+    assert world.run(1) and client.server == A
+
+
+def test_a_standby_joins_the_race_once_the_good_server_has_failed():
+    world = World([A], default=D).run(3)
+    world.set_mode(Mode.VANISHED, A)
+    (client,) = world.add_clients()
+    assert world.run(4.6) and client.server == D
+
+
+def test_a_client_is_closed_only_when_every_server_was_tried():
+    world = World(default=D).run(3)
+    world.set_mode(Mode.DEAD, A, B, D)
+    world.set_mode(Mode.VANISHED, C)
+    world.add_clients(retry=None)
+    assert not world.run(4.9).refusals
+    assert "every server was tried" in world.run(0.5).refusals[0]
+    assert [world.state(server) for server in (A, B, C)] == [FAILED] * 3
+
+
+@pytest.mark.parametrize("change", ["drain", "remove"])
+def test_a_winner_that_left_while_being_dialled_is_dropped(change):
+    world = World([A, B]).run(3)
+    first, second = world.registry.dial_order()
+    world.set_mode(Mode.SLOW_TO_ACCEPT, A, B)
+    (client,) = world.add_clients()
+    world.drain(first, 60) if change == "drain" else world.set_members([second])
+    assert world.run(2) and client.server == second
+    assert not world.closings
+
+
+def test_a_winner_that_became_the_only_standby_is_dialled_again():
+    world = World([A], default=A).run(3)
+    world.set_mode(Mode.SLOW_TO_ACCEPT, A)
+    (client,) = world.add_clients(retry=None)
+    world.set_members([], default=A)
+    assert world.run(2) and client.server == A
+
+
+def test_our_own_stall_fails_no_dial_and_no_check():
+    world = World([A]).run(3)
+    world.set_mode(Mode.VANISHED, A)
+    world.replan()
+    world.add_clients(retry=None)
+    for _ in range(10):
+        world.clock.stall(2)
+        world.run(0.01)
+    assert world.state(A) is PREFERRED
+
+
+def test_clients_beyond_a_limit_are_refused_and_room_comes_back():
+    for world, cause in ((World(descriptors=12), "open files"), (World(), "max_connections (3)")):
+        world.factory.configure(Limits(max_connections=3 if "max" in cause else None))
+        clients = world.run(3).add_clients(4, retry=None)
+        assert len(world.streams) == 3 and cause in world.refusals[0]
+        clients[0].leave()
+        assert world.add_clients()[0].server
+
+
+def test_silence_closes_only_what_the_settings_say():
+    world = World([A]).run(3)
+    whole, half = world.add_clients(2, retry=None)
+    half.stream.half_closed = True
+    world.set_mode(Mode.HUNG, A)
+    assert not world.run(299).closings
+    assert world.run(10).closings == [(A, "silence", 1)] and whole.server == A
+    world.factory.configure(Limits(idle_timeout=400))
+    assert world.run(100).closings == [(A, "silence", 1)] * 2 and not world.streams
+
+
+@pytest.mark.parametrize("mode", Mode)
+def test_a_stop_leaves_no_timer_and_no_socket(mode):
+    world = World().run(3)
+    world.add_clients(3)
+    world.set_mode(mode, A, B, C)
+    world.run(1).add_clients(3)
+    world.run(0.3).stop()
+    assert (world.clock.pending, world.sockets) == ([], set())

@@ -1,0 +1,295 @@
+"""One suite over both relays, in the real process."""
+
+import hashlib
+import random
+import socket
+import struct
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from queue import Queue
+
+import pytest
+
+from tests.support import needs
+from tests.support.servers import Repeating, echo, free_address, read_all
+from tests.support.service import memory_kib
+from tests.support.waiting import wait_for
+
+MIB = 1 << 20
+
+
+@pytest.fixture(params=["fast", "plain"] if sys.platform == "linux" else ["plain"])
+def relay(request, raw_server, make_service):
+    """Starts a service in front of servers that run ``serve`` for every connection that sends anything."""
+
+    def start(serve, servers=1, host="127.0.0.1", **pool):
+        def unless_a_check(sock):
+            if sock.recv(1, socket.MSG_PEEK):
+                serve(sock)
+
+        backends = [raw_server(unless_a_check, free_address(host)) for _ in range(servers)]
+        settings = {"servers": backends, "check": {"interval": 0.2}, **pool}
+        service = make_service(settings, relay=request.param, log={"connections": True})
+        service.backends = backends
+        return service.start().wait_good(*backends)
+
+    return start
+
+
+def reset(sock):
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    sock.close()
+
+
+def metric(service, name, label):
+    lines = service.request("GET", "/metrics").text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(name) and label in line)
+
+
+def fill(sock, most=256 * MIB):
+    """Sends until the peer stops taking. Returns how much that was."""
+    sock.settimeout(0.5)
+    sent = 0
+    with suppress(TimeoutError):
+        while sent < most:
+            sent += sock.send(bytes(MIB))
+    sock.settimeout(30)
+    return sent
+
+
+def test_half_closes_pass_both_ways_and_bytes_are_counted(relay):
+    def serve(sock):
+        if sock.recv(1) == b"c":
+            sock.sendall(hashlib.sha256(read_all(sock)).digest())
+        else:
+            sock.shutdown(socket.SHUT_WR)
+            heard.put(read_all(sock))
+
+    heard, payload = Queue(), random.randbytes(20 * MIB)
+    service = relay(serve)
+    with service.connect() as sock:
+        sock.sendall(b"c" + payload)
+        sock.shutdown(socket.SHUT_WR)
+        assert read_all(sock) == hashlib.sha256(payload).digest()
+    with service.connect() as sock:
+        sock.sendall(b"s")
+        assert sock.recv(1) == b""
+        sock.sendall(payload)
+    assert heard.get(timeout=20) == payload
+    service.wait_log(f"{len(payload) + 1} bytes sent and 32 received: both sides finished")
+    service.wait_log(f"{len(payload) + 1} bytes sent and 0 received: both sides finished")
+    assert metric(service, "lbservice_bytes_total", "to_server") == 2 * len(payload) + 2
+    assert metric(service, "lbservice_bytes_total", "to_client") == 32
+
+
+def test_resets_pass_both_ways_after_the_last_words(relay):
+    def serve(sock):
+        wish = sock.recv(1)
+        sock.sendall(b"last words")
+        if wish == b"r":
+            reset(sock)
+            return
+        try:
+            heard.put(read_all(sock))
+        except ConnectionResetError as error:
+            heard.put(error)
+
+    heard = Queue()
+    service = relay(serve)
+    with service.connect() as sock:
+        sock.sendall(b"r")
+        assert sock.recv(100) == b"last words"
+        with pytest.raises(ConnectionResetError):
+            sock.recv(100)
+    sock = service.connect()
+    sock.sendall(b"w")
+    sock.recv(100)
+    reset(sock)
+    assert isinstance(heard.get(timeout=20), ConnectionResetError)
+    service.wait_log("the server reset it")
+    service.wait_log("the client reset it")
+
+
+def test_closing_on_order_resets_both_sides(relay):
+    def serve(sock):
+        with pytest.raises(ConnectionResetError):
+            echo(sock)
+        was_reset.set()
+
+    was_reset = threading.Event()
+    service = relay(serve)
+    with service.connect() as sock:
+        sock.sendall(b"x")
+        assert sock.recv(1) == b"x"
+        service.act(service.backends[0], "drain", timeout=0, force=True)
+        with pytest.raises(ConnectionResetError):
+            sock.recv(1)
+    assert was_reset.wait(20)
+    service.wait_log("closed for drain")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_clients_that_never_read_cost_bounded_memory_and_lose_nothing(relay, cleanup):
+    service = relay(echo)
+    before = memory_kib(service.process.pid)
+    socks = [cleanup.enter_context(service.connect()) for _ in range(20)]
+    with ThreadPoolExecutor(20) as threads:
+        sent = list(threads.map(fill, socks))
+    assert max(sent) < 256 * MIB
+    assert memory_kib(service.process.pid) - before < 20 * 1024
+    with service.connect() as other:
+        other.sendall(b"still here")
+        assert other.recv(100) == b"still here"
+    for sock, count in zip(socks, sent, strict=True):
+        sock.shutdown(socket.SHUT_WR)
+        assert len(read_all(sock)) == count
+
+
+def test_no_byte_reaches_the_wrong_connection(relay):
+    """Distinct streams, slow readers, and closings in mid-transfer while descriptor numbers are reused."""
+    service = relay(echo, servers=2, policy="spread")
+
+    def stream(number):
+        chance = random.Random(number)
+        payload = chance.randbytes(chance.choice([10, 3000, 70_000, MIB, 6 * MIB]))
+        gives_up_at = chance.choice([len(payload) // 2, None, None])
+        sock, received = socket.socket(), 0
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, chance.choice([32_768, MIB]))
+        sock.settimeout(60)
+
+        def send():
+            with suppress(OSError):
+                sock.sendall(payload)
+                sock.shutdown(socket.SHUT_WR)
+
+        sender = threading.Thread(target=send)
+        try:
+            sock.connect(service.listen)
+            sender.start()
+            while chunk := sock.recv(chance.choice([2000, 1 << 18])):
+                assert chunk == payload[received : received + len(chunk)]
+                received += len(chunk)
+                if gives_up_at is not None and received >= gives_up_at:
+                    return "gave up"
+            return "whole" if received == len(payload) else "cut"
+        except ConnectionError:
+            return "cut"
+        finally:
+            with suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+            sender.ident and sender.join()
+            reset(sock)
+
+    def cut_one_server():
+        service.act(service.backends[0], "drain", timeout=0)
+        service.act(service.backends[0], "undrain")
+
+    with Repeating(cut_one_server, pause=0.1) as cutting, ThreadPoolExecutor(40) as threads:
+        endings = list(threads.map(stream, range(300)))
+    assert not cutting.errors and set(endings) == {"whole", "gave up", "cut"}
+    service.wait(lambda: not any(server["connections"] for server in service.servers().values()))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_clients_that_reset_in_mid_dial_leak_nothing(relay):
+    service = relay(echo)
+    before = service.descriptors()
+    for number in range(400):
+        sock = service.connect()
+        if number % 2:
+            sock.sendall(b"x")
+        reset(sock)
+    with service.connect() as sock:
+        sock.sendall(b"x")
+        assert sock.recv(1) == b"x"
+    service.wait(lambda: service.descriptors() <= before)
+    assert service.server(service.backends[0])["good"]
+
+
+def test_bulk_streams_and_a_flood_starve_nobody(relay):
+    def serve(sock):
+        if sock.recv(1, socket.MSG_PEEK) != b"b":
+            echo(sock)
+            return
+        for _ in range(64):
+            sock.sendall(bytes(MIB))
+
+    def download():
+        with service.connect(60) as sock:
+            sock.sendall(b"b")
+            left = 60 * MIB
+            while left > 0:
+                left -= len(sock.recv(MIB))
+
+    service = relay(serve)
+    # The flood stays within the server's backlog, so that only the balancer can fall behind.
+    floods = iter([3000])
+    flood = Repeating(lambda: [service.connect().close() for _ in range(next(floods, 0))])
+    bulk, more = Repeating(download, 0), Repeating(download, 0)
+    with bulk, more, flood, service.connect() as sock:
+        for _ in range(100):
+            sock.sendall(b"p")
+            assert sock.recv(1) == b"p"
+        service.wait_checks(service.backends[0], 3)
+        wait_for(lambda: bulk.results and more.results and flood.results, timeout=60)
+    assert "->FAILED" not in service.log and not (bulk.errors or more.errors or flood.errors)
+
+
+def test_urgent_data_does_not_wedge_a_bulk_stream(relay):
+    service = relay(lambda sock: sock.sendall(b"%d" % len(read_all(sock))))
+    with service.connect() as sock:
+        for _ in range(4):
+            sock.sendall(bytes(4 * MIB))
+            sock.send(b"!", socket.MSG_OOB)
+        sock.sendall(b"end")
+        sock.shutdown(socket.SHUT_WR)
+        assert 16 * MIB + 3 <= int(read_all(sock)) <= 16 * MIB + 7
+
+
+def test_silence_closes_a_half_closed_connection_and_says_so(relay):
+    done = threading.Event()
+    service = relay(lambda sock: done.wait(30), half_close_timeout="200ms")
+    with service.connect() as whole, service.connect() as half:
+        whole.sendall(b"x")
+        half.sendall(b"x")
+        half.shutdown(socket.SHUT_WR)
+        with pytest.raises(ConnectionResetError):
+            half.recv(1)
+        service.wait(lambda: service.closings(service.backends[0]) == [("silence", 1)])
+        assert service.server(service.backends[0])["connections"] == 1
+    done.set()
+
+
+def test_past_max_connections_clients_are_refused_and_the_admin_site_answers(relay, cleanup):
+    service = relay(echo, max_connections=3)
+    for _ in range(3):
+        cleanup.enter_context(service.connect())
+    with pytest.raises(ConnectionResetError), service.connect() as sock:
+        sock.recv(1)
+    assert metric(service, "lbservice_refused_connections_total", "limit") == 1
+    service.wait_log("max_connections (3) is reached")
+
+
+def test_a_dead_peer_is_noticed_and_recorded(network, relay):
+    """The kernel's own patience is shortened for the client's side, where there is no user timeout."""
+    needs.program("nft")
+    with open("/proc/sys/net/ipv4/tcp_retries2", "w") as retries:  # noqa: PTH123
+        retries.write("1")
+
+    def serve(sock):
+        sock.sendall(sock.recv(1))
+        gone.wait(20)
+        sock.sendall(b"anyone?")
+        read_all(sock)
+
+    gone = threading.Event()
+    service = relay(serve)
+    with socket.create_connection(service.listen, 15, ("127.0.0.77", 0)) as sock:
+        sock.sendall(b"x")
+        assert sock.recv(1) == b"x"
+        network.vanish("127.0.0.77")
+        gone.set()
+        service.wait(lambda: service.closings(service.backends[0]) == [("dead peer", 1)])
+    service.wait_log("the client stopped answering")
