@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-failover soak screenshot
+.PHONY: demo test lint bench bench-failover bench-fleet soak screenshot
 
 demo: .venv/.base
 	@$(BIN)/lbservice demo
@@ -22,6 +22,9 @@ bench: .venv/.test
 
 bench-failover: .venv/.test
 	$(BIN)/python -m benchmarks.failover
+
+bench-fleet: .venv/.test
+	$(BIN)/python -m benchmarks.fleet
 
 soak: .venv/.test
 	$(BIN)/python -m tests.soak.steps

@@ -8,6 +8,8 @@ from lbservice.address import Address, parse_address
 from lbservice.clock import Alarm, Clock, WallClock
 from lbservice.config.credentials import Credentials
 from lbservice.config.settings import PoolSettings
+from lbservice.net.dial import Dialer
+from lbservice.outcome import Fault
 
 REMOVAL_DELAY = 3.0
 KEEP_DROPPED = 16
@@ -145,7 +147,8 @@ class Membership:
 
     def offer_default(self, address: Address) -> None:
         """It is saved, and so outlives a kubeconfig being pointed at our own listener."""
-        assert self._seed is not None and self._seed.default_source is not None
+        if self._seed is None or self._seed.default_source is None:
+            return
         source, before = self._seed.default_source, self.default
         self._shelf.save_soon(self._pool, f"{source} default", str(address))
         self._choose_default()
@@ -204,3 +207,13 @@ class Membership:
         else:
             text, self._default_origin = self._shelf.saved(self._pool, f"{source} default"), source
         self.default = parse_address(text) if text else None
+
+
+async def offer_unless_own(members: Membership, dialer: Dialer, address: Address) -> None:
+    try:
+        is_own = await dialer.is_own(address)
+    except Fault:
+        # While there is no telling, a default that is known to be another server's stays.
+        is_own = members.default is not None
+    if not is_own:
+        members.offer_default(address)

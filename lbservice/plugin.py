@@ -5,6 +5,7 @@
 ``startService``, which runs after the fork.
 """
 
+import codecs
 import gc
 import os
 import pwd
@@ -73,6 +74,21 @@ def _future_owner(runner: Mapping[str, Any]) -> tuple[int, int] | None:
     return uid, pwd.getpwuid(uid).pw_gid if gid is None else gid
 
 
+def _heed_only_the_first_stop_signal() -> None:
+    """Twisted answers a second one with a traceback."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+
+    def stop(number: int, frame: Any) -> None:
+        for other in handlers:
+            signal.signal(other, signal.SIG_IGN)
+        if callable(handler := handlers[signal.Signals(number)]):
+            handler(number, frame)
+
+    for number, handler in handlers.items():
+        if callable(handler):
+            signal.signal(number, stop)
+
+
 @cache
 def _load_admin_site() -> "tuple[type[AdminSite], Renderer]":
     """Klein and Jinja take a third of the start, so the proxy does not wait for them."""
@@ -91,19 +107,29 @@ class LoadBalancerService(Service):
         self._descriptor_limit = raise_descriptor_limit()
         self._site: AdminSite | None = None
         if runner.get("uid") is not None or runner.get("chroot"):
-            # The code may be out of reach afterwards.
+            # Python's own files may be out of reach afterwards.
             _load_admin_site()
+            for encoding in ("idna", "punycode", "unicode_escape", "utf-8-sig", "utf-16", "latin-1", "ascii"):
+                codecs.lookup(encoding)
         self._folder = StateFolder(settings.state_dir, _future_owner(runner))
         self._folder.claim()
         self._ports = Ports(inherited_sockets())
         self._ports.bind_new(settings.pools)
         self._admin_socket = self._ports.take(settings.admin.listen, settings.admin.listen_label)
         self._own_token = None if settings.admin.token_file else self._folder.admin_token()
+        host, port = bound_address(self._admin_socket)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self._url = f"{'https' if settings.admin.cert else 'http'}://{Address(host, port)}"
+        self._token_file = settings.admin.token_file or self._folder.path / TOKEN_FILE
+        dashboard = settings.admin.public_url or self._url
+        self._directions = f"The dashboard is at {dashboard}/ and its token is in {self._token_file}"
         if "fileLogObserverFactory" in runner:
             self._log_writer = LogWriter(settings.log, write_to(runner["logFile"]))
             runner["fileLogObserverFactory"] = lambda _: self._log_writer
         else:
             self._log_writer = LogWriter(settings.log, open_output(runner))
+            if not runner.get("nodaemon", True):
+                print(self._directions, flush=True)
 
     def setServiceParent(self, parent: Any) -> None:
         super().setServiceParent(parent)  # type: ignore[no-untyped-call]
@@ -130,23 +156,19 @@ class LoadBalancerService(Service):
         )
         self._balancer.start()
         admin = self._configuration.settings.admin
-        host, port = bound_address(self._admin_socket)
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        url = f"{'https' if admin.cert else 'http'}://{Address(host, port)}"
-        token_file = admin.token_file or self._folder.path / TOKEN_FILE
-        self._folder.leave_contact(
-            {"url": url, "token_file": str(token_file), "cert": str(admin.cert) if admin.cert else None}
-        )
-        _log.info(f"The dashboard is at {admin.public_url or url}/ and its token is in {token_file}")
+        cert = str(admin.cert) if admin.cert else None
+        self._folder.leave_contact({"url": self._url, "token_file": str(self._token_file), "cert": cert})
+        _log.info(self._directions)
         signal.signal(signal.SIGHUP, lambda *_: reactor.callFromThread(self._reload))
+        reactor.callWhenRunning(_heed_only_the_first_stop_signal)
         reactor.callWhenRunning(self._notifier.ready)
-        reactor.callLater(_ADMIN_DELAY, lambda: Deferred.fromCoroutine(self._start_admin_site(url)))
+        reactor.callLater(_ADMIN_DELAY, lambda: Deferred.fromCoroutine(self._start_admin_site()))
 
-    async def _start_admin_site(self, url: str) -> None:
+    async def _start_admin_site(self) -> None:
         """Until then, its clients wait in the backlog."""
         site, renderer = await self._balancer.shared.files.run(_load_admin_site)
         if self.running:
-            self._site = site(self._balancer, renderer, self._admin_socket, url, self._own_token)
+            self._site = site(self._balancer, renderer, self._admin_socket, self._url, self._own_token)
         # What is loaded by now stays for good, and every collection would walk through it again.
         gc.freeze()
 

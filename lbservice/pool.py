@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from twisted.internet.defer import DeferredLock
+from twisted.internet.defer import CancelledError, Deferred, DeferredLock
 
 from lbservice.address import Address
 from lbservice.clock import Reactor, StallDetector, WallClock
@@ -17,7 +17,7 @@ from lbservice.driver import Driver
 from lbservice.health.agent import Agents, Plan, Surroundings
 from lbservice.health.probes import NetworkProbe
 from lbservice.logs import Log, RefusalDigest
-from lbservice.membership import Membership, Seed
+from lbservice.membership import Membership, Seed, offer_unless_own
 from lbservice.narration import describe_list, log_connection, log_event
 from lbservice.net.channel import Connector
 from lbservice.net.dial import Dialer
@@ -25,7 +25,6 @@ from lbservice.net.http import HttpClient
 from lbservice.net.poller import Poller
 from lbservice.net.proxy_protocol import local_header
 from lbservice.net.resolver import Resolver
-from lbservice.net.sockets import reaches
 from lbservice.proxy.capacity import Descriptors
 from lbservice.proxy.factory import Connection, Limits, ProxyFactory
 from lbservice.proxy.race import Track
@@ -103,6 +102,7 @@ class Pool:
         # What each running part was started with, to tell whether a change concerns it.
         self._built_from: dict[str, object] = {}
         self._check_warnings: dict[Address, str | None] = {}
+        self._offering: Deferred[None] | None = None
         self._announced: str | None = None
 
         self.driver.start(self.registry, self.factory, self._follow_registry)
@@ -131,8 +131,6 @@ class Pool:
         self.registry.set_rules(
             Rules(Policy(settings.policy), check.rise, check.fall, settings.drain_timeout), now
         )
-        if is_new and settings.discovery.needs_no_server:
-            self.factory.track.patient_until = now + _WAIT_FOR_FIRST_LIST
         if not settings.fleet:
             self._obey_fleet([])
         self.credential_watch.follow(settings, credentials)
@@ -142,16 +140,15 @@ class Pool:
             self.log.info(
                 f"Running load balancer {self.name} {' '.join(map(str, listening))} -> {self._announced}"
             )
-        if is_new and not self.registry.servers and not settings.discovery.needs_no_server:
-            self.log.warning(
-                "This pool has no server: its kubeconfig names only its own listener, and none is saved"
-            )
+        if is_new and not self.registry.servers:
+            self.factory.track.patient_until = now + _WAIT_FOR_FIRST_LIST
 
     def log_connections(self, enabled: bool) -> None:
         self.factory.on_end = self._log_connection if enabled else None
 
     def stop(self, why: str) -> None:
         self.driver.stop()
+        self._withdraw_offer()
         self.factory.stop(why)
         for part in (self._agents, self.membership, self.credential_watch, self.trends, self._refusals):
             part.stop()
@@ -207,8 +204,13 @@ class Pool:
         self._start_sources(reach)
 
     def offer_default(self, address: Address) -> None:
-        if not any(reaches(address, listener) for listener in self.listening):
-            self.membership.offer_default(address)
+        self._withdraw_offer()
+        self._offering = Deferred.fromCoroutine(offer_unless_own(self.membership, self._dialer, address))
+        self._offering.addErrback(lambda failure: failure.trap(CancelledError))
+
+    def _withdraw_offer(self) -> None:
+        if self._offering is not None:
+            self._offering.cancel()
 
     def _start_sources(self, reach: object) -> None:
         settings, shared, waiting = self.settings, self.shared, self.credentials.waiting

@@ -23,13 +23,13 @@ def inherited_sockets(environment: MutableMapping[str, str] = os.environ) -> lis
         except OSError:
             usable = False
         if not usable:
-            raise BadInput("socket activation: a passed socket is not TCP; use ListenStream=IP:PORT")
+            raise BadInput("socket activation: not a TCP socket; use ListenStream=IP:PORT")
         sockets.append(sock)
     return sockets
 
 
 class Notifier:
-    """Does nothing when systemd is not listening. The watchdog is fed by the reactor, so a stuck one shows."""
+    """Does nothing unless systemd listens. The reactor feeds the watchdog, so a stuck one shows."""
 
     def __init__(self, clock: Clock, environment: MutableMapping[str, str] = os.environ) -> None:
         self._alarm = Alarm(clock, self._feed_watchdog)

@@ -33,7 +33,9 @@ def span(seconds: float) -> str:
         return f"{seconds // 60:.0f} min"
     if seconds < 2 * 86400:
         return f"{seconds // 3600:.0f} h"
-    return f"{seconds // 86400:.0f} d"
+    if seconds < 2 * 365 * 86400:
+        return f"{seconds // 86400:.0f} d"
+    return f"{seconds // (365.25 * 86400):.0f} years"
 
 
 def rfc3339(wall_time: float) -> str:

@@ -163,10 +163,10 @@ class Api:
         return answer(request, describe_api(self._access.prefix))
 
     @app.route("/metrics", methods=_GET)
-    def metrics(self, request: Request) -> bytes:
+    async def metrics(self, request: Request) -> bytes:
         self._access.require_reader(request)
         request.setHeader("Content-Type", CONTENT_TYPE)
-        return self._metrics.render()
+        return await self._metrics.render()
 
     @app.route("/healthz", methods=_GET)
     def healthz(self, request: Request) -> bytes:

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from lbservice.registry.events import Kind
 from lbservice.store.records import Record
-from lbservice.trends import SAMPLES
+from lbservice.trends import SAMPLE_EVERY, SAMPLES
 
 NOT_RUNNING, ABSENT, UNKNOWN = "not running", "not in the pool", "no record"
 # So that a failure of two seconds shows in a week.
@@ -77,7 +77,7 @@ def boxes(segments: Iterable[Segment], start: float, end: float) -> list[tuple[f
 class Plot:
     path: str
     top: float
-    latest: float | None
+    minutes: int
     # Where to mark the samples in which a check failed.
     marks: list[float]
 
@@ -88,7 +88,11 @@ def plot(samples: Sequence[float], least_top: float, flagged: Sequence[int] = ()
     highest = max([least_top, *known])
     power = 10 ** math.floor(math.log10(highest))
     top = next(step * power for step in (1, 2, 4, 6, 8, 10) if step * power >= highest)
-    step = 100 / (SAMPLES + 1)
+    # A young service gets a shorter axis, instead of a scribble in one corner.
+    minutes = next(
+        (m for m in (4, 20) if len(samples) <= 60 * m / SAMPLE_EVERY), round(SAMPLES * SAMPLE_EVERY / 60)
+    )
+    step = 100 / (60 * minutes / SAMPLE_EVERY + 1)
     edges = [100 - step * (len(samples) - index) for index in range(len(samples))]
     path, drawing = [], False
     for left, value in zip(edges, samples, strict=True):
@@ -96,4 +100,4 @@ def plot(samples: Sequence[float], least_top: float, flagged: Sequence[int] = ()
             path.append(f"{'L' if drawing else 'M'}{left:.2f} {100 - 100 * value / top:.1f}h{step:.2f}")
         drawing = not math.isnan(value)
     marks = [round(left, 2) for left, flag in zip(edges, flagged, strict=False) if flag]
-    return Plot("".join(path), top, known[-1] if known else None, marks)
+    return Plot("".join(path), top, minutes, marks)

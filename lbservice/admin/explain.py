@@ -184,6 +184,8 @@ def pool_warnings(pool: Pool) -> list[str]:
         ),
         *(warning for source in pool.sources.values() for warning in source.warnings),
     ]
+    if not registry.servers and not pool.settings.discovery.needs_no_server:
+        warnings.append("there is no server: the kubeconfig names only this pool's listener; set servers")
     if any(server.drain_set_aside for server in registry.servers.values()):
         warnings.append("fleet drains are set aside here, since they would leave no good server")
     return [warning for warning in warnings if warning]

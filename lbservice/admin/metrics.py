@@ -3,17 +3,19 @@
 from collections.abc import Iterator
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from lbservice.admin import explain
 from lbservice.balancer import Balancer
+from lbservice.clock import sleep
 from lbservice.pool import Pool
 from lbservice.proxy.stats import DIAL_BUCKETS
 from lbservice.registry.roster import Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_LONG_FAMILY = 100
 
 _G, _C = GaugeMetricFamily, CounterMetricFamily
 _POOL, _SERVER = ["name"], ["name", "server"]
@@ -72,17 +74,29 @@ def _pool_samples(pool: Pool) -> Iterator[Sample]:
         yield "source_up", [name, source.health.name], not source.health.failing
 
 
-class Metrics(Collector):
+class _OneFamily(Collector):
+    def __init__(self, family: Metric) -> None:
+        self._family = family
+
+    def collect(self) -> list[Metric]:
+        return [self._family]
+
+
+class Metrics:
     def __init__(self, balancer: Balancer) -> None:
         self._balancer = balancer
-        self._registry = CollectorRegistry(auto_describe=False)
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self._process = ProcessCollector(registry=None)
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    async def render(self) -> bytes:
+        """A family at a time, since hundreds of servers make thousands of lines."""
+        parts = []
+        for family in [*self._collect(), *self._process.collect()]:
+            parts.append(generate_latest(_OneFamily(family)))
+            if len(family.samples) > _LONG_FAMILY:
+                await sleep(self._balancer.shared.reactor, 0)
+        return b"".join(parts)
 
-    def collect(self) -> Iterator[Metric]:
+    def _collect(self) -> Iterator[Metric]:
         balancer = self._balancer
         families = {
             name: kind(f"lbservice_{name}", text, labels=labels)

@@ -13,6 +13,7 @@ from lbservice.registry.states import State
 Schema = dict[str, Any]
 
 MAX_PAGE = 1000
+_VERSION = version("lbservice")
 
 _TEXT, _FLAG, _COUNT = {"type": "string"}, {"type": "boolean"}, {"type": "integer"}
 _TIME = {"type": "string", "format": "date-time"}
@@ -171,7 +172,7 @@ def describe_api(prefix: str) -> Schema:
         item["parameters"] = [_parameter(name, "path", _TEXT) for name in re.findall(r"{(\w+)}", path)]
     return {
         "openapi": "3.1.0",
-        "info": {"title": "lbservice", "version": version("lbservice")},
+        "info": {"title": "lbservice", "version": _VERSION},
         "servers": [{"url": prefix or "/"}],
         # On a loopback listener, reading needs no token.
         "security": [{}, {"token": []}],

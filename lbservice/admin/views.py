@@ -13,7 +13,7 @@ from lbservice.pool import Pool
 from lbservice.registry.events import Kind
 
 RANGES = {"1h": 3600, "24h": 86400, "7d": 7 * 86400}
-_DASHBOARD_WINDOWS = (300, 900, 3600)
+_DASHBOARD_WINDOWS = (120, 300, 900, 3600)
 _MOST_CHANGES = 2000
 _PAGE = 50
 _MOST_CONNECTIONS = 100
@@ -55,6 +55,7 @@ async def pool_view(pool: Pool) -> dict[str, Any]:
         "warnings": explain.pool_warnings(pool),
         "servers": servers,
         "carrying": sorted((s for s in servers if s.connections), key=lambda s: -s.connections),
+        "last_closing": shared.history.last_closings.get(pool.name),
         "sources": [source.health for source in pool.sources.values()],
         "absent_drains": [address for address in registry.drains.local if address not in registry.servers],
         "timelines": timelines,

@@ -16,8 +16,7 @@ from lbservice.configuration import Configuration
 from lbservice.discovery.sources import FleetSource, ListSource, Means, Source
 from lbservice.errors import BadInput
 from lbservice.logs import Log
-from lbservice.membership import Membership, Seed
-from lbservice.net.sockets import reaches
+from lbservice.membership import Membership, Seed, offer_unless_own
 from lbservice.proxy.listener import bind
 from lbservice.store.database import Saved, peek
 from lbservice.store.folder import DATABASE_FILE
@@ -86,9 +85,8 @@ async def _examine_pool(network: Network, saved: Saved) -> list[Report]:
 
     members = Membership(pool.name, reactor, WallClock(reactor), _Scratch(saved), lambda why, actor: None)
     members.configure(Seed.of(pool, credentials))
-    target = credentials.kubeconfig_server
-    if target and not any(reaches(target, listener) for listener in pool.listen):
-        members.offer_default(target)
+    if credentials.kubeconfig_server:
+        await offer_unless_own(members, network.dialer, credentials.kubeconfig_server)
     network.servers = _known(members)
     means = Means(reactor, Log(pool.name), network, network.workers, network.workers)
     if pool.discovery.can_start(credentials.waiting):

@@ -1,6 +1,7 @@
 """The doctor's examination of one server, a step at a time. Each problem comes with its fix."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from cryptography import x509
@@ -9,7 +10,6 @@ from lbservice.address import Address, as_ip, is_wildcard
 from lbservice.cli.oneshot import Network
 from lbservice.clock import within
 from lbservice.net.dial import connect
-from lbservice.net.sockets import reaches
 from lbservice.net.tls import covers, expiry_of, names_in
 from lbservice.outcome import Fault, Outcome
 from lbservice.pool import make_probe
@@ -86,7 +86,7 @@ class Examination:
             self._report.add(PROBLEM, self._step, cause, fix_for(cause))
         if self._certificate is not None:
             self._report.expiry("expiry", expiry_of(self._certificate), "renew the server's certificate")
-            self._coverage(self._certificate)
+            await self._coverage(self._certificate)
         return self._report
 
     async def _name(self) -> None:
@@ -140,16 +140,16 @@ class Examination:
         else:
             self._report.add(OK, self._step, f"{finding.detail} in {span(took)}")
 
-    def _coverage(self, certificate: x509.Certificate) -> None:
+    async def _coverage(self, certificate: x509.Certificate) -> None:
         """Clients do their own TLS through us, so they verify the address that they dial: ours."""
         names = names_in(certificate)
         listing = ", ".join(names) or "no name"
         credentials = self._network.credentials
         server_name, target = credentials.access.server_name, credentials.kubeconfig_server
-        if target and any(reaches(target, listener) for listener in self._pool.listen):
-            hosts = [server_name or target.host]
-        else:
-            hosts = list(dict.fromkeys(listener.host for listener in self._pool.listen))
+        hosts = list(dict.fromkeys(listener.host for listener in self._pool.listen))
+        with suppress(Fault):
+            if target and await self._network.dialer.is_own(target):
+                hosts = [server_name or target.host]
         for host in hosts:
             if is_wildcard(host):
                 self._report.add(OK, "clients", f"must dial one of: {listing}")

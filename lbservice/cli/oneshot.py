@@ -49,7 +49,7 @@ class Network:
         self.credentials = credentials
         self.workers = Workers(reactor, "lookups", 8)
         self.resolver = Resolver(reactor, lambda host: self.workers.run(look_up, host))
-        dialer = Dialer(reactor, ReactorPoller(reactor), self.resolver)
+        self.dialer = dialer = Dialer(reactor, ReactorPoller(reactor), self.resolver)
         dialer.proxy, dialer.own_listeners = pool.proxy, pool.listen
         self.connector = Connector(reactor, dialer.dial)
         self.servers: list[Address] = []

@@ -77,6 +77,15 @@ class Dialer:
             return self._own_address(address) or _run(self._through(self.proxy, address), done)
         return self._dial_directly(address, done)
 
+    async def is_own(self, address: Address) -> bool:
+        """Raises Fault if that depends on a name that does not resolve."""
+        if self._own_address(address):
+            return True
+        if as_ip(address.host) or all(listener.port != address.port for listener in self.own_listeners):
+            return False
+        ips = await self._resolver.resolve(address.host)
+        return any(self._own_address(Address(ip, address.port)) for ip in ips)
+
     def _dial_directly(self, address: Address, done: Done) -> Socket | Fault | Pending:
         if as_ip(address.host) is None:
             return _run(self._by_name(address), done)

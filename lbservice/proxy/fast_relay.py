@@ -321,6 +321,8 @@ class FastRelay:
                 side.sock.close()
             else:
                 reset(side.sock)
+        if not self._ends:
+            self._pipes.close()
         near = end if end.is_client else end.peer
         ended, near.ended = near.ended, None
         # With no cycle left, the stream is freed at once instead of by the collector.

@@ -19,6 +19,7 @@ class History:
         self._wall = wall
         self._newest: deque[Record] = deque(maxlen=_IN_MEMORY)
         self.last_id = store.last_id
+        self.last_closings: dict[str, Record] = {}
         self.listeners: set[Callable[[Record], None]] = set()
 
     def add(self, pool: str, event: Event) -> None:
@@ -39,6 +40,8 @@ class History:
             event.actor,
         )
         self._newest.append(record)
+        if event.kind is Kind.CLOSED:
+            self.last_closings[pool] = record
         self._store.append(record)
         for listener in list(self.listeners):
             listener(record)

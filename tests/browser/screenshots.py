@@ -16,7 +16,7 @@ from tests.support import needs
 from tests.support.namespace import private_network
 from tests.support.pki import Pki
 from tests.support.servers import Client, FakeServer
-from tests.support.service import Service
+from tests.support.service import BIN, Service
 
 _QUIET = [
     "--disable-background-networking",
@@ -47,7 +47,8 @@ def stage(stack, folder, network, browser, save):
     pool = {"servers": [a, b, c], "default": default, "check": {"ca": pki.ca}, "listen": "127.0.0.1:7445"}
     service = Service(folder / "service", pool)
     stack.callback(service.stop)
-    service.start().wait_good(a, b, c).act(a, "failback")
+    named = ["unshare", "--uts", "sh", "-c", 'hostname worker-7 && exec "$@"', "sh", BIN / "lbservice", "run"]
+    service.start(runner=named).wait_good(a, b, c).act(a, "failback")
     link, page = service.post("/api/login-link").json["url"], browser.new_page()
     page.goto(link)
 
@@ -64,11 +65,11 @@ def stage(stack, folder, network, browser, save):
         page.goto(f"http://{service.admin}{path}")
         save(name, page)
 
-    connect(14, 40)
+    connect(14, 60)
     shoot("healthy")
     a.readiness = NOT_READY
     service.wait(lambda: service.closings(a))
-    connect(14, 20)
+    connect(14, 35)
     idle = b if service.server(c)["connections"] else c
     shoot("confirm", f"/pools/api/servers/{idle}/drain")
     service.act(idle, "drain", reason="kernel upgrade")

@@ -80,7 +80,7 @@ def test_an_operator_drains_fails_back_and_finds_it_in_the_history(scene, hold, 
             "kernel upgrade",
             "Closed 12 connections",
             "Undrained",
-            "Failed back to",
+            "Failback to it",
             "browser from 127.0.0.1",
         ):
             expect(page.locator("#history")).to_contain_text(text)

@@ -122,8 +122,9 @@ def test_the_demo_fails_over_and_cleans_up(ending, tmp_path, cleanup):
             demo.stdin.write(f"{line}\n")
         wait_for(lambda: expected in output.read_text(), expected, 60, output.read_text)
 
-    after("", "->ACTIVE")
+    after("", "/login?code=")
     if ending == "quit":
+        after("", "->ACTIVE")
         after("hang all", "@FAILED for failure")
         wait_for(lambda: output.read_text().count("->FAILED") == 3)
         after("status", "On the default server")
@@ -132,7 +133,5 @@ def test_the_demo_fails_over_and_cleans_up(ending, tmp_path, cleanup):
         after("quit", "Stopped")
     else:
         demo.terminate()
-    assert (
-        demo.wait(30) == 0 and "/login?code=" in output.read_text() and "Traceback" not in output.read_text()
-    )
+    assert demo.wait(30) == 0 and "Traceback" not in output.read_text()
     assert not list(tmp_path.glob("lbservice-demo-*"))

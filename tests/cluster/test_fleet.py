@@ -47,7 +47,10 @@ def test_one_command_drains_five_instances_and_one_lifts_it(cluster, make_servic
             "KUBECONFIG": str(admin),
             "PATH": f"{BIN}:{needs.ROOT}/.tools/bin:/usr/bin:/bin",
         }
-        script = re.sub(r"^SERVER=.*", "", step, flags=re.MULTILINE).replace("--timeout 60s", "--timeout 3s")
+        script = re.sub(r"^ *SERVER=.*", "", step, flags=re.MULTILINE).replace(
+            "--timeout 60s", "--timeout 3s"
+        )
+        assert "192.0.2." not in script
         subprocess.run(
             ["bash", "-ec", script], env=environment(cluster.folder, **variables), check=True, timeout=120
         )

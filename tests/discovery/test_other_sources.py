@@ -11,6 +11,7 @@ from lbservice.discovery.etcd import servers_in_members
 from lbservice.discovery.file import FileReader, parse_server_file
 from lbservice.errors import BadInput
 from tests.support import needs
+from tests.support.kubeconfigs import write_kubeconfig
 from tests.support.servers import ask_once, free_address
 from tests.support.service import BIN, QUICK
 
@@ -111,3 +112,17 @@ def test_a_servers_name_is_resolved_again_and_its_dead_address_passed_over(
     service.wait_state(f"api.test:{port}", "FAILED")
     service.wait_good(f"api.test:{port}")
     assert ask_once(service.listen, pki.trusting()) == "127.0.0.3"
+
+
+def test_a_kubeconfig_that_names_our_listener_by_name_supplies_only_credentials(
+    make_service, make_server, tmp_path, pki
+):
+    server = make_server()
+    (hosts := tmp_path / "hosts").write_text("127.0.0.1 control-plane.test\n")
+    kubeconfig = write_kubeconfig(tmp_path / "kubeconfig", server, pki.ca)
+    service = make_service({"kubeconfig": kubeconfig, "discovery": "none", "check": QUICK})
+    service.start(runner=with_hosts_file(hosts))
+    write_kubeconfig(kubeconfig, f"control-plane.test:{service.listen.port}", pki.ca)
+    service.wait_log("Loaded changed credentials")
+    service.wait_checks(server, 3)
+    assert list(service.servers()) == [str(server)]

@@ -56,7 +56,8 @@ def test_the_environments_proxy_obeys_no_proxy(proxy, make_server, make_service,
 def test_nginx_learns_the_client_from_the_proxy_protocol(version, host, tmp_path, cleanup, make_service, pki):
     address, pem = free_address(), pki.issue("127.0.0.1")
     body = (
-        f"stream {{ server {{ listen {address} ssl proxy_protocol; ssl_certificate {pem}; ssl_certificate_key {pem};"
+        f"stream {{ server {{ listen {address} ssl proxy_protocol; ssl_certificate {pem};"
+        f" ssl_certificate_key {pem};"
         ' return "HTTP/1.0 200 OK\\r\\n\\r\\n$proxy_protocol_addr $proxy_protocol_port"; } }'
     )
     cleanup.enter_context(nginx(tmp_path, address, body))

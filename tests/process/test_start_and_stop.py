@@ -84,6 +84,7 @@ def test_sigterm_stops_accepting_gives_a_grace_and_keeps_the_history(balance, ma
     service.wait_log("Stopping")
     with pytest.raises(ConnectionRefusedError):
         service.connect()
+    service.process.send_signal(signal.SIGTERM)
     assert client.ask() == "a"
     service.process.wait(20)
     assert client.is_closed and service.start().closings(server) == [("stop", 1)]
@@ -147,7 +148,7 @@ def test_a_daemon_drops_root_and_keeps_its_credentials_and_its_store(make_server
     folder.chmod(0o755)
     a, b = (make_server(name, pki.serving(wants_client=name == "b")) for name in "ab")
     service = Service(folder, {"servers": [a, b], "check": {"ca": pki.ca, "cert": pki.issue("client")}})
-    service.start(
+    service.launch(
         runner=[
             BIN / "twistd",
             "--uid",
@@ -159,6 +160,8 @@ def test_a_daemon_drops_root_and_keeps_its_credentials_and_its_store(make_server
             "lbservice",
         ]
     )
+    assert service.process.wait(40) == 0, service.log
+    service.log_file = folder / "daemon.log"
     pid, nobody = int((folder / "pid").read_text()), pwd.getpwnam("nobody").pw_uid
 
     def is_running():
@@ -166,7 +169,7 @@ def test_a_daemon_drops_root_and_keeps_its_credentials_and_its_store(make_server
             return "zombie" not in Path(f"/proc/{pid}/status").read_text()
 
     cleanup.callback(lambda: is_running() and os.kill(pid, signal.SIGKILL))
-    assert service.process.wait(20) == 0 and f"Uid:\t{nobody}" in Path(f"/proc/{pid}/status").read_text()
+    assert f"Uid:\t{nobody}" in Path(f"/proc/{pid}/status").read_text()
     assert service.wait_good(a, b).act(b, "drain").status == 200 and hold(service)[0].server == "a"
     assert service.reload().status == 200
     assert [service.request("GET", path).status for path in ("/", "/metrics", "/api/openapi.json")] == [
@@ -175,8 +178,7 @@ def test_a_daemon_drops_root_and_keeps_its_credentials_and_its_store(make_server
     assert {path.stat().st_uid for path in (service.state, *service.state.iterdir())} == {nobody}
     os.kill(pid, signal.SIGTERM)
     service.wait(lambda: not is_running())
-    log = (folder / "daemon.log").read_text()
-    assert "Stopped" in log and "Traceback" not in log
+    assert "Stopped" in service.log and "Traceback" not in service.log
 
 
 def test_when_descriptors_run_out_only_new_clients_suffer(make_service, make_server, cleanup):
