@@ -56,7 +56,7 @@ class Alarm:
 class StallDetector:
     """Notices when our own event loop runs late, so that no server is blamed for it."""
 
-    TICK = 0.1
+    TICK = 0.2
     TOLERANCE = 0.25
 
     def __init__(self, clock: Clock) -> None:
