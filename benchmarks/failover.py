@@ -66,9 +66,9 @@ class Scene:
         lines = ["balance first", "retries 6", "option redispatch 1", "option httpchk GET /readyz"]
         lines += ["http-check expect status 200-299,401,403", "timeout connect 250ms"]
         if "tuned" in self._balancer:
+            # With no "timeout check", the interval is the deadline of the whole check, as ours is.
             check += " inter 1s fastinter 500ms fall 3 rise 2"
             check += " on-marked-down shutdown-sessions on-marked-up shutdown-backup-sessions"
-            lines.append("timeout check 1s")
         lines += [f"server s{server.name} {server} {check}" for server in servers]
         if len(servers) != 3:
             # Each is named again, unchecked, as a last resort. Three are left as they are: their faults
@@ -79,10 +79,15 @@ class Scene:
         lines += [f"server default {self.default} backup"] * with_default
         return common.haproxy(self._folder, self._listen, "".join(f" {line}\n" for line in lines))
 
+    def connect(self, count):
+        """The clients, and the server that has the first of them."""
+        clients = [Client(self._listen, self._trust, timeout=45) for _ in range(count)]
+        names = [client.ask() for client in clients]
+        return clients, next((server for server in self.servers if server.name == names[0]), self.default)
+
     def hold(self, count=8):
         """Clients that keep asking on one connection each. Returns their server, and when each was closed."""
-        clients = [Client(self._listen, self._trust, timeout=45) for _ in range(count)]
-        name, closed = [client.ask() for client in clients][0], []  # noqa: RUF015
+        (clients, server), closed = self.connect(count), []
 
         def keep_asking(client):
             with suppress(Exception):
@@ -93,7 +98,7 @@ class Scene:
 
         for client in clients:
             threading.Thread(target=keep_asking, args=[client], daemon=True).start()
-        return next((server for server in self.servers if server.name == name), self.default), closed
+        return server, closed
 
     def ask(self):
         """When it began, how long it took, and who answered, if anyone did."""
@@ -192,13 +197,12 @@ def announced(scene):
 
 def stops_listening(scene):
     scene.start()
-    clients = [Client(scene._listen, scene._trust) for _ in range(8)]
-    name = [client.ask() for client in clients][0]  # noqa: RUF015
+    clients, serving = scene.connect(8)
     for server in scene.servers:
         server.routes["/slow"] = lambda request: time.sleep(5) or request.reply(200, "finished")
     with ThreadPoolExecutor(8) as threads:
         requests = [threads.submit(client.ask, "/slow") for client in clients]
-        next(server for server in scene.servers if server.name == name).stop_listening()
+        serving.stop_listening()
         answers = scene.newcomers(6)
     return {"cut": sum(request.exception() is not None for request in requests), "lost": lost(answers)}
 
@@ -247,7 +251,11 @@ MEASURES = {
 
 def play(fault, balancer):
     with private_network() as network, tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        return FAULTS[fault][0](Scene(stack, Path(folder), network, balancer))
+        try:
+            return FAULTS[fault][0](Scene(stack, Path(folder), network, balancer))
+        except Exception as error:
+            error.add_note(f"{fault}, with {balancer}")
+            raise
 
 
 def shown(values):
@@ -267,7 +275,7 @@ def run():
     plays = [(fault, balancer) for _ in range(arguments.rounds) for fault in faults for balancer in BALANCERS]
     print(f"{common.hardware()}; the range of {arguments.rounds} rounds", flush=True)
     results = defaultdict(list)
-    with private_network(), ProcessPoolExecutor(2 * len(BALANCERS), max_tasks_per_child=1) as pool:
+    with private_network(), ProcessPoolExecutor(6, max_tasks_per_child=1) as pool:
         for (fault, balancer), result in zip(plays, pool.map(play, *zip(*plays, strict=True)), strict=True):
             for measure, value in result.items():
                 results[fault, measure, balancer].append(value)

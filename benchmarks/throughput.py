@@ -94,8 +94,8 @@ def measure(address, pid, workload, seconds, core):
 
 def run():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--seconds", type=int, default=1)
     parser.add_argument("--only", default="", help="only the workloads with this in their name")
     arguments = parser.parse_args()
     balancer_core, load_core = common.cores()
@@ -114,10 +114,15 @@ def run():
                     rates[workload, balancer].append(rate)
                     costs[workload, balancer].append(cost)
 
+    def ratio(workload, peers):
+        """Round by round, since a shared machine's speed drifts by more than the balancers differ."""
+        fastest = max((rates[workload, peer] for peer in peers), key=median)
+        return median(
+            ours / theirs for ours, theirs in zip(rates[workload, "lbservice"], fastest, strict=True)
+        )
+
     def against(label, peers):
-        best = (max(median(rates[workload, peer]) for peer in peers) for workload in workloads)
-        ours = (median(rates[workload, "lbservice"]) for workload in workloads)
-        return [label, *(f"**{rate / bar:.2f}x**" for rate, bar in zip(ours, best, strict=True))]
+        return [label, *(f"**{ratio(workload, peers):.2f}x**" for workload in workloads)]
 
     names = [balancer for balancer, _, _ in balancers]
     rows = [[name, *(common.summary(rates[workload, name]) for workload in workloads)] for name in names]

@@ -23,7 +23,7 @@ from twisted.logger import ILogObserver
 
 from lbservice.address import Address
 from lbservice.balancer import Balancer
-from lbservice.clock import Reactor, make_monotonic
+from lbservice.clock import Reactor, make_monotonic, sleep
 from lbservice.config.flags import Flags
 from lbservice.config.load import Source
 from lbservice.config.settings import LogSettings
@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 _EXIT_MARGIN = 8.0
 # Time for the clients that waited through a restart, before loading the admin site competes with them.
 _ADMIN_DELAY = 0.05
+_ADMIN_RETRY = 5.0
 
 _log = Log()
 
@@ -166,9 +167,17 @@ class LoadBalancerService(Service):
 
     async def _start_admin_site(self) -> None:
         """Until then, its clients wait in the backlog."""
-        site, renderer = await self._balancer.shared.files.run(_load_admin_site)
-        if self.running:
-            self._site = site(self._balancer, renderer, self._admin_socket, self._url, self._own_token)
+        shared = self._balancer.shared
+        while self.running and self._site is None:
+            try:
+                site, renderer = await shared.files.run(_load_admin_site)
+                if self.running:
+                    self._site = site(
+                        self._balancer, renderer, self._admin_socket, self._url, self._own_token
+                    )
+            except (OSError, ImportError) as error:
+                _log.error(f"The admin site does not load, and will be tried again: {error}")
+                await sleep(shared.reactor, _ADMIN_RETRY)
         # What is loaded by now stays for good, and every collection would walk through it again.
         gc.freeze()
 

@@ -14,7 +14,7 @@ from lbservice.address import Address, as_ip
 from lbservice.clock import Clock, within
 from lbservice.net.poller import Poller
 from lbservice.net.resolver import Resolver
-from lbservice.net.sockets import SERVER_OPTIONS, Socket, fault_of, reaches
+from lbservice.net.sockets import NO_DELAY, Socket, fault_of, reaches
 from lbservice.net.tunnel import OutboundProxy
 from lbservice.outcome import Fault, Outcome
 
@@ -107,8 +107,7 @@ class Dialer:
         try:
             if not _NONBLOCKING:
                 sock.setblocking(False)
-            for level, option, value in SERVER_OPTIONS:
-                sock.setsockopt(level, option, value)
+            sock.setsockopt(*NO_DELAY)
             code = sock.connect_ex(address)
             if code in _CONNECTING:
                 # A server on this node has answered by now, and asking is cheaper than waiting.

@@ -19,12 +19,11 @@ def _tcp_options(wanted: list[tuple[str, int]]) -> list[tuple[int, int, int]]:
     return [(socket.IPPROTO_TCP, getattr(socket, n), value) for n, value in wanted if hasattr(socket, n)]
 
 
-CLIENT_OPTIONS = [
-    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
-    *_tcp_options([("TCP_NODELAY", 1), *_KEEPALIVE]),
-]
+_KEEPALIVE_OPTIONS = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1), *_tcp_options(_KEEPALIVE)]
+NO_DELAY = (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+CLIENT_OPTIONS = [NO_DELAY, *_KEEPALIVE_OPTIONS]
 # TCP_USER_TIMEOUT also cuts a live peer that has stopped reading, such as a paused pager: never for clients.
-SERVER_OPTIONS = [*CLIENT_OPTIONS, *_tcp_options([("TCP_USER_TIMEOUT", 30_000)])]
+_SERVER_OPTIONS = [*_KEEPALIVE_OPTIONS, *_tcp_options([("TCP_USER_TIMEOUT", 30_000)])]
 
 _NO_LINGER = struct.pack("ii", 1, 0)
 _OUR_FAULT = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.ENOSPC, errno.EADDRNOTAVAIL}
@@ -37,6 +36,12 @@ def reset(sock: Socket) -> None:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
     with suppress(OSError):
         sock.close()
+
+
+def watch_for_death(server: Socket) -> None:
+    with suppress(OSError):
+        for option in _SERVER_OPTIONS:
+            server.setsockopt(*option)
 
 
 def means_dead_peer(error: OSError) -> bool:

@@ -12,7 +12,7 @@ from twisted.internet.protocol import ServerFactory
 from lbservice.address import Address
 from lbservice.clock import Alarm
 from lbservice.net.proxy_protocol import client_header
-from lbservice.net.sockets import Socket, fault_of, reset
+from lbservice.net.sockets import Socket, fault_of, reset, watch_for_death
 from lbservice.proxy.race import Race, Track
 from lbservice.proxy.relay import Ending, Flow, Relay, Stream
 from lbservice.text import span
@@ -20,6 +20,8 @@ from lbservice.text import span
 # Resetting thousands at once would stall the reactor, and their clients would overflow the backlog.
 _RESETS_PER_TURN = 128
 _LONGEST_SWEEP = 5.0
+# Keepalive takes five system calls to set up, and matters only to a connection that lasts.
+_KEEPALIVE_AFTER = 1.0
 _DEAD = (Ending.CLIENT_DEAD, Ending.SERVER_DEAD)
 
 
@@ -92,8 +94,10 @@ class ProxyFactory(ServerFactory):
         self._on_refusal = on_refusal
         self._limits = Limits()
         self._races: dict[Connection, Race] = {}
+        self._young: dict[Connection, Socket] = {}
         self._doomed: deque[Stream] = deque()
         self._tallies: Counter[tuple[Address, str, str]] = Counter()
+        self._keepalive_alarm = Alarm(track.clock, self._start_keepalives)
         self._reset_alarm = Alarm(track.clock, self._reset_some)
         self._tally_alarm = Alarm(track.clock, self._report_tallies)
         self._sweep_alarm = Alarm(track.clock, self._sweep)
@@ -132,7 +136,7 @@ class ProxyFactory(ServerFactory):
         while self._doomed:
             self._reset_some()
         self._report_tallies()
-        for alarm in (self._reset_alarm, self._tally_alarm, self._sweep_alarm):
+        for alarm in (self._keepalive_alarm, self._reset_alarm, self._tally_alarm, self._sweep_alarm):
             alarm.clear()
 
     # For connections
@@ -171,6 +175,8 @@ class ProxyFactory(ServerFactory):
             return
         del self._races[connection]
         traffic.connections[connection.serial] = connection
+        self._young[connection] = sock
+        self._keepalive_alarm.set_once(_KEEPALIVE_AFTER)
 
     def turn_away(self, connection: Connection, cause: str) -> None:
         self._dismiss(connection)
@@ -178,6 +184,7 @@ class ProxyFactory(ServerFactory):
 
     def forget(self, connection: Connection, why: Ending | str) -> None:
         del self.traffic[connection.server].connections[connection.serial]
+        self._young.pop(connection, None)
         self.track.router.connection_closed(connection.server, connection.serial)
         if self.on_end is not None:
             self.on_end(connection, why.value if isinstance(why, Ending) else f"closed for {why}")
@@ -205,6 +212,11 @@ class ProxyFactory(ServerFactory):
         connection.stream.disown()
         self._doomed.append(connection.stream)
         self._reset_alarm.set_once(0)
+
+    def _start_keepalives(self) -> None:
+        young, self._young = self._young, {}
+        for sock in young.values():
+            watch_for_death(sock)
 
     def _reset_some(self) -> None:
         for _ in range(min(len(self._doomed), _RESETS_PER_TURN)):

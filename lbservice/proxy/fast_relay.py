@@ -57,7 +57,6 @@ class _End:
         "peer",
         "pipe",
         "piped",
-        "plain",
         "received",
         "relay",
         "sock",
@@ -78,8 +77,6 @@ class _End:
         # Read from this end, and not yet taken by the peer: ``held``, or ``piped`` bytes in ``pipe``.
         self.held: memoryview | None = None
         self.pipe: Pipe | None = None
-        # Reading, with nothing held and no splice: all that the inner loop handles.
-        self.plain = True
 
     @property
     def bytes_from_client(self) -> int:
@@ -112,6 +109,8 @@ class FastRelay:
         self._reactor = reactor
         self._epoll = select.epoll()
         self._ends: dict[int, _End] = {}
+        # Those that are being read, with nothing held and no splice: all that the inner loop handles.
+        self._plain: dict[int, _End] = {}
         self._watchers: dict[int, Callable[[], None]] = {}
         self._pipes = Pipes()
         self._watch = Watch(self._epoll.fileno(), self._run)
@@ -143,7 +142,8 @@ class FastRelay:
         self._epoll.register(near.fd, _IN)
         self._epoll.register(far.fd, _IN)
         near.peer, far.peer, near.ended = far, near, ended
-        self._ends[near.fd], self._ends[far.fd] = near, far
+        self._ends[near.fd] = self._plain[near.fd] = near
+        self._ends[far.fd] = self._plain[far.fd] = far
         return near
 
     def _run(self) -> None:
@@ -156,20 +156,19 @@ class FastRelay:
             _log.failure("Unexpected error in the relay")
 
     def _serve(self) -> None:
-        poll, find = self._epoll.poll, self._ends.get
+        poll, find_plain = self._epoll.poll, self._plain.get
         events = poll(0, _BATCH)
         now = monotonic()
         # The reactor has work of its own if a timer is due.
         leave_at = now if self._reactor.timeout() == 0 else now + _SLICE
         while events:
             for fd, flags in events:
-                end = find(fd)
-                if end is None:
-                    if ready := self._watchers.get(fd):
+                end = find_plain(fd)
+                if end is None or flags & _OUT:
+                    if end := self._ends.get(fd):
+                        self._attend(end, flags, now, len(events))
+                    elif ready := self._watchers.get(fd):
                         ready()
-                    continue
-                if flags != _IN or not end.plain:
-                    self._attend(end, flags, now, len(events))
                     continue
                 # This is _copy, written out: a call for each read costs several percent.
                 try:
@@ -278,7 +277,10 @@ class FastRelay:
         """Wait for what this end's direction needs next: more to read, or room to write."""
         waiting = source.held is not None or source.pipe is not None
         reading = not (waiting or source.at_eof)
-        source.plain = reading and not source.bulk
+        if reading and not source.bulk:
+            self._plain[source.fd] = source
+        else:
+            self._plain.pop(source.fd, None)
         self._want(source, _IN, reading)
         self._want(source.peer, _OUT, waiting)
 
@@ -292,7 +294,8 @@ class FastRelay:
         if peer.at_eof:
             self.close(end, Ending.FINISHED)
             return
-        end.at_eof, end.plain, end.last = True, False, now
+        end.at_eof, end.last = True, now
+        self._plain.pop(end.fd, None)
         try:
             peer.sock.shutdown(_SHUT_WR)
         except OSError as error:
@@ -313,6 +316,7 @@ class FastRelay:
     def close(self, end: _End, ending: Ending | None) -> None:
         for side in (end, end.peer):
             del self._ends[side.fd]
+            self._plain.pop(side.fd, None)
             side.fd, side.held = -1, None
             if side.pipe is not None:
                 self._pipes.destroy(side.pipe)

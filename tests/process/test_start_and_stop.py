@@ -204,3 +204,16 @@ def test_a_step_of_the_system_clock_freezes_no_check(make_service, make_server, 
     (service.folder / "stepped").touch()
     server.stop()
     service.wait_state(server, "FAILED")
+
+
+def test_an_admin_site_that_fails_to_load_stops_no_traffic_and_is_tried_again(
+    make_service, make_server, tmp_path
+):
+    (broken := tmp_path / "klein.py").write_text("raise OSError(24, 'Too many open files')")
+    service = make_service({"servers": [make_server("a", tls=False)]}).launch(
+        env={"PYTHONPATH": str(tmp_path)}
+    )
+    service.wait_log("The admin site does not load")
+    assert ask_once(service.listen) == "a"
+    broken.unlink()
+    assert service.request("GET", "/healthz").status == 200

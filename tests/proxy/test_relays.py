@@ -4,6 +4,7 @@ import hashlib
 import random
 import socket
 import struct
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -213,6 +214,7 @@ def test_bulk_streams_and_a_flood_starve_nobody(relay):
         if sock.recv(1, socket.MSG_PEEK) != b"b":
             echo(sock)
             return
+        sock.recv(1)
         for _ in range(64):
             sock.sendall(bytes(MIB))
 
@@ -221,7 +223,9 @@ def test_bulk_streams_and_a_flood_starve_nobody(relay):
             sock.sendall(b"b")
             left = 60 * MIB
             while left > 0:
-                left -= len(sock.recv(MIB))
+                chunk = sock.recv(MIB)
+                assert chunk
+                left -= len(chunk)
 
     service = relay(serve)
     # The flood stays within the server's backlog, so that only the balancer can fall behind.
@@ -293,3 +297,14 @@ def test_a_dead_peer_is_noticed_and_recorded(network, relay):
         gone.set()
         service.wait(lambda: service.closings(service.backends[0]) == [("dead peer", 1)])
     service.wait_log("the client stopped answering")
+
+
+def test_both_sides_of_a_lasting_connection_get_keepalive(relay):
+    def timers():
+        ports = f"sport = :{service.listen.port} or dport = :{service.backends[0].address.port}"
+        words = [needs.program("ss"), "-Htno", "state", "established", ports]
+        return subprocess.run(words, capture_output=True, text=True, check=True).stdout
+
+    service = relay(echo)
+    with service.connect():
+        service.wait(lambda: timers().count("keepalive") == 2)
