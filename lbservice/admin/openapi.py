@@ -112,7 +112,8 @@ def _read(summary: str, content: Schema, *errors: int, parameters: list[Schema] 
 
 
 def _change(summary: str, answer: str, body: Schema | None = None) -> Schema:
-    operation = _read(summary, _json(_ref(answer)), *_ERRORS) | {"security": [{"token": []}]}
+    operation = _read(summary, _json(_ref(answer)), *_ERRORS)
+    operation["security"] = [{"token": []}]
     if body:
         operation["requestBody"] = {"required": bool(body["required"]), "content": _json(body)}
     return operation
