@@ -1,8 +1,9 @@
 """The real process against an API server that misbehaves on cue."""
 
+import itertools
 import json
+import threading
 import time
-from queue import Queue
 
 import pytest
 import pytest_twisted
@@ -33,19 +34,44 @@ def slice_of(server, ready=True):
 
 
 class FakeApi(FakeServer):
-    """Lists ``items``, and sends its watchers what is put in ``events``; None ends a watch."""
+    """Lists ``items``, and tells its watchers what it is given to ``send``; None or an error ends a watch.
+
+    A new watch hears all that was sent since the last such end, as the service may begin one at any time.
+    """
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.items, self.events = [slice_of(self)], Queue()
+        self.items = [slice_of(self)]
+        self._events, self._news = [], threading.Condition()
         self.routes[SLICES.partition("?")[0]] = self.list_or_watch
+
+    def send(self, event):
+        with self._news:
+            self._events.append(event)
+            if event is None or event[0] == "ERROR":
+                self._events = []
+            self._news.notify_all()
+
+    def _replay(self, events):
+        for place in itertools.count():
+            with self._news:
+                while place >= len(events):
+                    self._news.wait()
+            if events[place] is None:
+                return
+            yield events[place]
+
+    def answer(self, request):
+        # Taken before the request is on record, so that a test that has seen a watch can reach it.
+        request.events = self._events
+        super().answer(request)
 
     def list_or_watch(self, request):
         if "watch=true" not in request.path:
             request.reply(200, json.dumps({"metadata": {"resourceVersion": "1"}, "items": self.items}))
             return
         request.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
-        while (event := self.events.get()) is not None:
+        for event in self._replay(request.events):
             line = json.dumps({"type": event[0], "object": event[1]}).encode() + b"\n"
             for part in (line[:9], line[9:]):
                 request.wfile.write(b"%x\r\n%s\r\n" % (len(part), part))
@@ -72,15 +98,15 @@ def follow(make_service, pki, tmp_path):
 
 def test_a_watch_brings_both_families_bookmarks_and_410(api, follow, make_server):
     six, unready = make_server(address=free_address("::1")), make_server()
-    service = follow(api)
-    service.wait_listed(api)
+    service = follow(api).wait_good(api)
+    service.wait(lambda: api.watches)
     for event in [("ADDED", slice_of(six)), ("ADDED", slice_of(unready, False))]:
-        api.events.put(event)
+        api.send(event)
     service.wait_listed(api, six)
-    api.events.put(("BOOKMARK", {"metadata": {"resourceVersion": "77"}}))
-    api.events.put(None)
+    api.send(("BOOKMARK", {"metadata": {"resourceVersion": "77"}}))
+    api.send(None)
     service.wait(lambda: api.watches[-1].endswith("resourceVersion=77"))
-    api.events.put(("ERROR", {"code": 410}))
+    api.send(("ERROR", {"code": 410}))
     service.wait_listed(api)
     assert service.server(six)["source"] == "dropped by kubernetes discovery"
     assert service.pool()["sources"][0]["last_error"] is None
@@ -138,10 +164,10 @@ def test_a_typo_in_the_fleets_config_map_lifts_no_drain(api, follow, make_server
     api.routes[CONFIG_MAPS], api.items = api.list_or_watch, [config_map(one=str(other))]
     service = follow(api, servers=[api, other], discovery="none", fleet=True)
     service.wait(lambda: service.server(other)["drain"])
-    api.events.put(("MODIFIED", config_map(one='{"server": oops')))
+    api.send(("MODIFIED", config_map(one='{"server": oops')))
     service.wait_warning('fleet entry "one" is not understood')
     assert service.server(other)["drain"]["fleet"]
-    api.events.put(("DELETED", config_map()))
+    api.send(("DELETED", config_map()))
     service.wait_good(other)
 
 
