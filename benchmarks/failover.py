@@ -69,6 +69,10 @@ class Scene:
             # With no "timeout check", the interval is the deadline of the whole check, as ours is.
             check += " inter 1s fastinter 500ms fall 3 rise 2"
             check += " on-marked-down shutdown-sessions on-marked-up shutdown-backup-sessions"
+        elif len(servers) > 3:
+            # A refused dial marks the server down at once, as with us. Beside shutdown-sessions, that would
+            # cut the client who made the dial.
+            check += " observe layer4 error-limit 1 on-error mark-down"
         lines += [f"server s{server.name} {server} {check}" for server in servers]
         if len(servers) != 3:
             # Each is named again, unchecked, as a last resort. Three are left as they are: their faults
