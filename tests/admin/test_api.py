@@ -194,6 +194,13 @@ def test_streams_are_bounded_and_a_stalled_one_catches_up_whole(service, pair, c
     assert statuses == [200] * (MAX_STREAMS - 1) + [503]
 
 
+def test_a_removed_server_shows_as_such_while_it_has_connections(service, pair, hold):
+    (client,) = hold(service)
+    assert ">removed<" not in service.request("GET", "/").text
+    service.set_servers(*(server for server in pair if server.name != client.server))
+    assert service.request("GET", "/").text.count('<span class="tag">removed</span>') == 1
+
+
 def test_foreign_text_stays_text_in_pages_logs_and_terminals(service, pair):
     a, b = pair
     service.act(a, "drain", reason=HOSTILE + "\ud800")
