@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import MutableMapping
 from contextlib import suppress
+from pathlib import Path
 
 from lbservice.clock import Alarm, Clock
 from lbservice.errors import BadInput
@@ -11,9 +12,18 @@ from lbservice.errors import BadInput
 _FIRST_PASSED_FD = 3
 
 
-def inherited_sockets(environment: MutableMapping[str, str] = os.environ) -> list[socket.socket]:
-    count = environment.pop("LISTEN_FDS", "0")
-    if environment.pop("LISTEN_PID", None) != str(os.getpid()) or not count.isdigit():
+def _environment_at_start() -> dict[str, str]:
+    """Importing Twisted's endpoints takes LISTEN_FDS out of ``os.environ``, and twistd may have done so."""
+    with suppress(OSError):
+        entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+        return dict(entry.partition("=")[::2] for entry in entries)
+    return {}
+
+
+def inherited_sockets() -> list[socket.socket]:
+    environment = _environment_at_start() | dict(os.environ)
+    count = environment.get("LISTEN_FDS", "0")
+    if environment.get("LISTEN_PID") != str(os.getpid()) or not count.isdigit():
         return []
     sockets = []
     for fd in range(_FIRST_PASSED_FD, _FIRST_PASSED_FD + int(count)):

@@ -27,6 +27,8 @@ def test_systemd_accepts_the_units_and_finds_them_hardened(tmp_path):
     units = [tmp_path / name for name in ("lbservice.service", "lbservice.socket")]
     for unit in units:
         unit.write_text((DEPLOY / unit.name).read_text().replace("/opt/lbservice/bin", str(BIN)))
+    programs = set(re.findall(r"^Exec\w+=(\S+)", units[0].read_text(), re.MULTILINE))
+    assert programs == {str(BIN / "lbservice"), "/bin/sh"}, "a minimal system may lack any other"
     analyze = needs.program("systemd-analyze")
     assert "lbservice" not in run(analyze, "verify", *units)
     run(analyze, "security", "--offline=true", "--threshold=30", units[0])

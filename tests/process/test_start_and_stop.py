@@ -15,9 +15,9 @@ import pytest
 
 from tests.support import needs
 from tests.support.servers import Repeating, ask_once, free_address
-from tests.support.service import BIN, Service
+from tests.support.service import BIN, TWISTD, Service
 
-RUNNERS = {"twistd": None, "twist": [BIN / "twist", "lbservice"], "run": [BIN / "lbservice", "run"]}
+RUNNERS = {"twistd": TWISTD, "twist": [BIN / "twist", "lbservice"], "run": [BIN / "lbservice", "run"]}
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
@@ -134,11 +134,17 @@ def test_with_socket_activation_a_restart_refuses_no_client(relay, make_service,
     assert not clients.errors
 
 
-def test_systemds_own_activator_starts_it(make_service, make_server):
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_systemds_own_activator_starts_it_with_no_plugin_cache(runner, make_service, make_server, tmp_path):
+    """As on a read-only install, where twistd imports every plugin, and with them Twisted's endpoints."""
+    plugins = tmp_path / "twisted/plugins"
+    plugins.mkdir(parents=True)
+    (plugins / "uncached.py").write_text("import twisted.internet.endpoints")
     service = make_service({"servers": [make_server("a", tls=False)]})
-    service.launch(runner=[needs.program("systemd-socket-activate"), "-l", service.listen, *RUNNERS["run"]])
-    service.wait_log("Listening on")
+    activator = [needs.program("systemd-socket-activate"), "-l", service.listen, f"-EPYTHONPATH={tmp_path}"]
+    service.launch(runner=[*activator, *RUNNERS[runner]]).wait_log("Listening on")
     assert ask_once(service.listen, timeout=40) == "a"
+    assert (plugins / "dropin.cache").exists() == (runner != "run")
 
 
 def test_a_daemon_drops_root_and_keeps_its_credentials_and_its_store(make_server, pki, cleanup, hold):

@@ -15,6 +15,7 @@ from tests.support.servers import free_address
 from tests.support.waiting import wait_for
 
 BIN = Path(sys.executable).parent
+TWISTD = [BIN / "twistd", "-n", "--pidfile=", "lbservice"]
 QUICK = {"interval": 0.1, "timeout": 2}
 
 
@@ -80,7 +81,7 @@ class Service:
 
     def launch(self, flags=None, runner=None, env=None, **options):
         self.write_config()
-        runner = runner or [BIN / "twistd", "-n", "--pidfile=", "lbservice"]
+        runner = runner or TWISTD
         with self.log_file.open("ab") as log:
             self.process = subprocess.Popen(
                 [*map(str, runner), *map(str, ["--config", self.config] if flags is None else flags)],
