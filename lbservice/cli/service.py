@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from twisted.python.usage import UsageError
 
@@ -27,18 +26,10 @@ def read_flags(words: Sequence[str]) -> Source:
 
 
 def run(words: Sequence[str]) -> int:
-    from twisted.application import app
-    from twisted.plugins.lbservice_plugin import lbservice
     from twisted.scripts import twistd
 
-    def options() -> Any:
-        # On a read-only install twistd has no cache, and would import every plugin at each start.
-        options: Any = twistd.ServerOptions()  # type: ignore[attr-defined,no-untyped-call]
-        options._getPlugins = lambda _: [lbservice]
-        return options
-
     sys.argv = ["twistd", "--nodaemon", "--pidfile=", "lbservice", *words]
-    app.run(twistd.runApp, options)
+    twistd.run()
     return Exit.DONE
 
 

@@ -144,7 +144,7 @@ def test_systemds_own_activator_starts_it_with_no_plugin_cache(runner, make_serv
     activator = [needs.program("systemd-socket-activate"), "-l", service.listen, f"-EPYTHONPATH={tmp_path}"]
     service.launch(runner=[*activator, *RUNNERS[runner]]).wait_log("Listening on")
     assert ask_once(service.listen, timeout=40) == "a"
-    assert (plugins / "dropin.cache").exists() == (runner != "run")
+    assert (plugins / "dropin.cache").exists(), "the plugin was never imported"
 
 
 def test_a_daemon_drops_root_and_keeps_its_credentials_and_its_store(make_server, pki, cleanup, hold):
