@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import subprocess
 
 import pytest
 import yaml
@@ -12,15 +11,10 @@ from lbservice.config import load, pools
 from lbservice.config.flags import Flags
 from tests.support import needs
 from tests.support.diagram import state_diagram
+from tests.support.programs import run
 from tests.support.service import BIN, command
 
 DEPLOY, DOCS = needs.ROOT / "deploy", needs.ROOT / "docs"
-
-
-def run(*words, **options):
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout + done.stderr
 
 
 def test_systemd_accepts_the_units_and_finds_them_hardened(tmp_path):
@@ -30,7 +24,8 @@ def test_systemd_accepts_the_units_and_finds_them_hardened(tmp_path):
     programs = set(re.findall(r"^Exec\w+=(\S+)", units[0].read_text(), re.MULTILINE))
     assert programs == {str(BIN / "lbservice"), "/bin/sh"}, "a minimal system may lack any other"
     analyze = needs.program("systemd-analyze")
-    assert "lbservice" not in run(analyze, "verify", *units)
+    verified = run(analyze, "verify", *units)
+    assert "lbservice" not in verified.stdout + verified.stderr
     run(analyze, "security", "--offline=true", "--threshold=30", units[0])
 
 

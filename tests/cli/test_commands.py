@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 
 from tests.support.pki import Pki
+from tests.support.programs import run
 from tests.support.servers import free_address
 from tests.support.service import BIN, command, environment, toml
 from tests.support.waiting import wait_for
@@ -55,9 +56,7 @@ def test_it_finds_the_service_and_its_token_unaided_and_asks_which_pool(make_ser
 
 def test_the_daemon_imports_nothing_that_only_the_command_line_needs():
     script = "import sys, lbservice.plugin, lbservice.admin.site; print(*sys.modules)"
-    modules = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, check=True
-    ).stdout.split()
+    modules = run(sys.executable, "-c", script).stdout.split()
     assert "klein" in modules and not [
         name for name in modules if name.startswith(("lbservice.cli", "trustme"))
     ]

@@ -1,20 +1,16 @@
 """Installed as a user would, away from the checkout."""
 
 import shutil
-import subprocess
 import sys
 
 import pytest
 
 from tests.support import needs
+from tests.support.programs import run
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_runs_when_installed(source, tmp_path, make_service, make_server, hold):
-    def run(*words, **options):
-        done = subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
-        assert done.returncode == 0, done.stdout + done.stderr
-
     copy, venv = tmp_path / "copy", tmp_path / "venv"
     shutil.copytree(
         needs.ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "dropin.cache", "state")

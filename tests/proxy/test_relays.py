@@ -4,7 +4,6 @@ import hashlib
 import random
 import socket
 import struct
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ from queue import Queue
 import pytest
 
 from tests.support import needs
+from tests.support.programs import run
 from tests.support.servers import Repeating, echo, free_address, read_all
 from tests.support.service import memory_kib
 from tests.support.waiting import wait_for
@@ -302,8 +302,7 @@ def test_a_dead_peer_is_noticed_and_recorded(network, relay):
 def test_both_sides_of_a_lasting_connection_get_keepalive(relay):
     def timers():
         ports = f"sport = :{service.listen.port} or dport = :{service.backends[0].address.port}"
-        words = [needs.program("ss"), "-Htno", "state", "established", ports]
-        return subprocess.run(words, capture_output=True, text=True, check=True).stdout
+        return run(needs.program("ss"), "-Htno", "state", "established", ports).stdout
 
     service = relay(echo)
     with service.connect():

@@ -12,6 +12,7 @@ from lbservice.address import Address
 from tests.support import needs
 from tests.support.kubeconfigs import write_kubeconfig
 from tests.support.pki import Pki
+from tests.support.programs import run
 from tests.support.service import environment
 from tests.support.waiting import wait_for
 
@@ -148,7 +149,4 @@ class Cluster:
         return self._run("etcdctl", f"--endpoints=https://{server}", *flags, "--command-timeout=20s", *words)
 
     def _run(self, program, *words):
-        words = [needs.program(program), *map(str, words)]
-        done = subprocess.run(words, capture_output=True, text=True, timeout=60, env=environment(self.folder))
-        assert done.returncode == 0, done.stderr
-        return done.stdout
+        return run(needs.program(program), *words, timeout=60, env=environment(self.folder)).stdout
