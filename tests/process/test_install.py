@@ -13,7 +13,7 @@ from tests.support.programs import run
 def test_it_runs_when_installed(source, tmp_path, make_service, make_server, hold):
     copy, venv = tmp_path / "copy", tmp_path / "venv"
     shutil.copytree(
-        needs.ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "dropin.cache", "state")
+        needs.ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "dropin.cache", "state", "venv")
     )
     pip = [sys.executable, "-m", "pip", "-q"]
     if source == "wheel":
