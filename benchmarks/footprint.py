@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import common, throughput
-from lbservice.address import Address
+from lbservice.base.address import Address
 from lbservice.proxy.capacity import raise_descriptor_limit
 from tests.support.namespace import private_network
 from tests.support.pki import Pki

@@ -21,21 +21,22 @@ from twisted.application.service import Service
 from twisted.internet.defer import Deferred
 from twisted.logger import ILogObserver
 
-from lbservice.address import Address
-from lbservice.balancer import Balancer
-from lbservice.clock import Reactor, make_monotonic, sleep
+from lbservice.base.address import Address
+from lbservice.base.clock import Reactor, make_monotonic, sleep
+from lbservice.base.errors import UserError
+from lbservice.base.log import Log
+from lbservice.config.configuration import Configuration
 from lbservice.config.flags import Flags
-from lbservice.config.load import Source
+from lbservice.config.load import SettingsLoader
 from lbservice.config.settings import LogSettings
-from lbservice.configuration import Configuration
-from lbservice.errors import UserError
-from lbservice.log_output import open_output, write_to
-from lbservice.logs import Log, LogWriter
-from lbservice.ports import Ports
 from lbservice.proxy.capacity import raise_descriptor_limit
 from lbservice.proxy.listener import bound_address
+from lbservice.proxy.ports import Ports
+from lbservice.reporting.log_output import open_output, write_to
+from lbservice.reporting.log_writer import LogWriter
+from lbservice.service.balancer import Balancer
+from lbservice.service.systemd import Notifier, inherited_sockets
 from lbservice.store.folder import TOKEN_FILE, StateFolder
-from lbservice.systemd import Notifier, inherited_sockets
 
 if TYPE_CHECKING:
     from lbservice.admin.rendering import Renderer
@@ -100,7 +101,7 @@ def _load_admin_site() -> "tuple[type[AdminSite], Renderer]":
 
 
 class LoadBalancerService(Service):
-    def __init__(self, source: Source, runner: Any) -> None:
+    def __init__(self, source: SettingsLoader, runner: Any) -> None:
         """``runner`` holds the options of twistd or twist."""
         self._source = source
         self._configuration = Configuration.read(source)

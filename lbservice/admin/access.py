@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 from urllib.parse import urlsplit
 
-from lbservice.address import is_loopback, parse_address
-from lbservice.admin.secrets import AdminSecrets
 from lbservice.admin.server import Request
-from lbservice.clock import Clock
+from lbservice.base.address import is_loopback, parse_address
+from lbservice.base.clock import Clock
+from lbservice.base.errors import BadInput, UserError
+from lbservice.base.text import printable
+from lbservice.config.admin_secrets import AdminSecrets
 from lbservice.config.settings import AdminSettings
-from lbservice.errors import BadInput, UserError
-from lbservice.text import printable
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ class Session:
     may_change: bool
 
 
-class Access:
+class AccessControl:
     def __init__(
         self,
         clock: Clock,

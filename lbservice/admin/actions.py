@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from lbservice.address import Address
 from lbservice.admin import explain
 from lbservice.admin.requests import DRAIN_KEYS, read_drain
+from lbservice.base.address import Address
+from lbservice.base.errors import Refused
 from lbservice.config import values
 from lbservice.config.fields import Fields
-from lbservice.control import Control
-from lbservice.errors import Refused
-from lbservice.pool import Pool
+from lbservice.service.control import Control
+from lbservice.service.pool import Pool
 
 FORM_KEYS = (*DRAIN_KEYS, "address")
 DONE = {

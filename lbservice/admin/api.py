@@ -5,8 +5,7 @@ import json
 from klein import Klein
 from twisted.python.failure import Failure
 
-from lbservice.address import parse_address
-from lbservice.admin.access import Access
+from lbservice.admin.access import AccessControl
 from lbservice.admin.documents import changed_server_document, event_document, pool_document, server_document
 from lbservice.admin.metrics import CONTENT_TYPE, Metrics
 from lbservice.admin.openapi import MAX_PAGE, describe_api
@@ -22,12 +21,13 @@ from lbservice.admin.requests import (
 )
 from lbservice.admin.server import Request
 from lbservice.admin.stream import EventStream
-from lbservice.balancer import Balancer
+from lbservice.base.address import parse_address
+from lbservice.base.errors import Unavailable
 from lbservice.config import values
 from lbservice.config.fields import Fields
-from lbservice.control import Control
-from lbservice.errors import Unavailable
-from lbservice.pool import Pool
+from lbservice.service.balancer import Balancer
+from lbservice.service.control import Control
+from lbservice.service.pool import Pool
 
 _POOL = "/api/pools/<name>"
 _SERVER = f"{_POOL}/servers/<address>"
@@ -44,7 +44,7 @@ def answer(request: Request, document: object) -> bytes:
 class Api:
     app = Klein()
 
-    def __init__(self, balancer: Balancer, access: Access, url: str) -> None:
+    def __init__(self, balancer: Balancer, access: AccessControl, url: str) -> None:
         self._balancer = balancer
         self._access = access
         self._url = url

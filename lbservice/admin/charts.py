@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from lbservice.registry.events import Kind
+from lbservice.reporting.trends import SAMPLE_EVERY, SAMPLES
 from lbservice.store.records import Record
-from lbservice.trends import SAMPLE_EVERY, SAMPLES
 
 NOT_RUNNING, ABSENT, UNKNOWN = "not running", "not in the pool", "no record"
 # So that a failure of two seconds shows in a week.

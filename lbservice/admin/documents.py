@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lbservice.address import Address
 from lbservice.admin import explain
+from lbservice.base.address import Address
+from lbservice.base.text import rfc3339
 from lbservice.discovery.follower import Health
-from lbservice.pool import Pool
 from lbservice.registry.events import Kind
 from lbservice.registry.server import Server
+from lbservice.service.pool import Pool
 from lbservice.store.records import Record
-from lbservice.text import rfc3339
 
 Document = dict[str, Any]
 
@@ -33,7 +33,7 @@ def pool_document(pool: Pool, process_warnings: Sequence[str]) -> Document:
         "summary": explain.condition(registry, now),
         "next": {"address": str(address) if address else None, "reason": why},
         "warnings": [*explain.pool_warnings(pool), *process_warnings],
-        "sources": [_source_document(pool, source.health) for source in pool.sources.values()],
+        "sources": [_source_document(pool, source.health) for source in pool.sources],
         "absent_drains": [
             str(address) for address in registry.drains.local if address not in registry.servers
         ],

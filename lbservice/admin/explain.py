@@ -4,9 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from lbservice.address import Address
-from lbservice.outcome import Outcome
-from lbservice.pool import Pool
+from lbservice.base.address import Address
+from lbservice.base.outcome import Outcome
+from lbservice.base.text import plural, span
 from lbservice.registry.closing import find_refuge, grace
 from lbservice.registry.events import Reason
 from lbservice.registry.operations import FailbackPlan
@@ -14,7 +14,7 @@ from lbservice.registry.registry import Registry
 from lbservice.registry.roster import Status
 from lbservice.registry.server import Drain, Policy, Server
 from lbservice.registry.states import ACTIVE, FAILED, RECOVERING, STANDBY
-from lbservice.text import plural, span
+from lbservice.service.pool import Pool
 
 _EXPIRY_WARNING = 14 * 86400
 # How to say it of one server, and of several.
@@ -182,7 +182,7 @@ def pool_warnings(pool: Pool) -> list[str]:
         _expiry_warning(
             "the checks' client certificate", tls.client_expiry if tls else None, pool.shared.wall.now()
         ),
-        *(warning for source in pool.sources.values() for warning in source.warnings),
+        *(warning for source in pool.sources for warning in source.warnings),
     ]
     if not registry.servers and not pool.settings.discovery.needs_no_server:
         warnings.append("there is no server: the kubeconfig names only this pool's listener; set servers")

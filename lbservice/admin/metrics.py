@@ -8,11 +8,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from lbservice.admin import explain
-from lbservice.balancer import Balancer
-from lbservice.clock import sleep
-from lbservice.pool import Pool
+from lbservice.base.clock import sleep
 from lbservice.proxy.stats import DIAL_BUCKETS
 from lbservice.registry.roster import Status
+from lbservice.service.balancer import Balancer
+from lbservice.service.pool import Pool
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _LONG_FAMILY = 100
@@ -70,7 +70,7 @@ def _pool_samples(pool: Pool) -> Iterator[Sample]:
     yield "pool_warnings", [name], warnings
     if (tls := pool.credentials.access.tls) and tls.client_expiry is not None:
         yield "client_certificate_expiry_timestamp_seconds", [name], tls.client_expiry
-    for source in pool.sources.values():
+    for source in pool.sources:
         yield "source_up", [name, source.health.name], not source.health.failing
 
 

@@ -7,17 +7,17 @@ from urllib.parse import quote, urlencode
 from klein import Klein
 from twisted.python.failure import Failure
 
-from lbservice.address import Address, parse_address
 from lbservice.admin import views
-from lbservice.admin.access import Access, NeedsToken
+from lbservice.admin.access import AccessControl, NeedsToken
 from lbservice.admin.actions import DONE, FORM_KEYS, Action
 from lbservice.admin.rendering import Renderer
 from lbservice.admin.requests import form_of, query_of, set_error_status, shielded
 from lbservice.admin.server import Request
-from lbservice.balancer import Balancer
+from lbservice.base.address import Address, parse_address
+from lbservice.base.errors import BadInput, NotFound, Refused, Unavailable
 from lbservice.config.fields import Fields
-from lbservice.errors import BadInput, NotFound, Refused, Unavailable
-from lbservice.pool import Pool
+from lbservice.service.balancer import Balancer
+from lbservice.service.pool import Pool
 
 _SERVER = "/pools/<name>/servers/<address>"
 _OWN_PATH = re.compile(r"/(pools/[\w.%:/\[\]-]+)?", re.ASCII)
@@ -26,7 +26,7 @@ _OWN_PATH = re.compile(r"/(pools/[\w.%:/\[\]-]+)?", re.ASCII)
 class Pages:
     app = Klein()
 
-    def __init__(self, balancer: Balancer, access: Access, renderer: Renderer) -> None:
+    def __init__(self, balancer: Balancer, access: AccessControl, renderer: Renderer) -> None:
         self._balancer = balancer
         self._access = access
         self._renderer = renderer

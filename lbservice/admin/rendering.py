@@ -10,8 +10,8 @@ import jinja2
 
 from lbservice.admin import explain
 from lbservice.admin.charts import boxes
-from lbservice.clock import Clock, sleep
-from lbservice.text import plural, printable, rfc3339, span
+from lbservice.base.clock import Clock, sleep
+from lbservice.base.text import plural, printable, rfc3339, span
 
 _TYPES = {".css": "text/css; charset=utf-8", ".js": "text/javascript; charset=utf-8", ".svg": "image/svg+xml"}
 _LONGEST_TURN = 0.004

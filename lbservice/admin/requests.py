@@ -11,11 +11,11 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from lbservice.admin.access import Denied, NeedsToken
 from lbservice.admin.server import Request
+from lbservice.base.errors import BadInput, NotFound, Refused, Unavailable
 from lbservice.config import values
 from lbservice.config.fields import Fields, parse_json
-from lbservice.control import DrainRequest
-from lbservice.errors import BadInput, NotFound, Refused, Unavailable
 from lbservice.registry.events import Kind
+from lbservice.service.control import DrainRequest
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from twisted.python.failure import Failure
 from twisted.web import http, server
 from zope.interface import implementer
 
-from lbservice.clock import Alarm, Reactor
+from lbservice.base.clock import Alarm, Reactor
 
 MAX_BODY = 64 * 1024
 MAX_CONNECTIONS = 100
@@ -42,7 +42,7 @@ class Request(server.Request):
         return (self.getHeader(name.encode()) or b"").decode("latin-1")
 
 
-class Channel(http.HTTPChannel):
+class BoundedChannel(http.HTTPChannel):
     site: "Site"
     transport: Any
     requestFactory = Request
@@ -123,15 +123,15 @@ class Site(server.Site):
         super().__init__(root, timeout=None, reactor=reactor, parsePOSTFormSubmission=False)  # type: ignore[no-untyped-call]
         self.clock = reactor
         # Both oldest first.
-        self.waiting: dict[Channel, None] = {}
-        self.working: dict[Channel, None] = {}
+        self.waiting: dict[BoundedChannel, None] = {}
+        self.working: dict[BoundedChannel, None] = {}
 
     def buildProtocol(self, addr: Any) -> Any:
-        channel = Channel()  # type: ignore[no-untyped-call]
+        channel = BoundedChannel()  # type: ignore[no-untyped-call]
         channel.site = channel.factory = self
         return channel
 
-    def admit(self, channel: Channel) -> None:
+    def admit(self, channel: BoundedChannel) -> None:
         """The newcomer always gets in, so that stalled clients cannot lock an operator out."""
         if len(self.waiting) + len(self.working) >= MAX_CONNECTIONS:
             next(iter(self.waiting or self.working)).drop()

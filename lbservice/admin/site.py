@@ -7,15 +7,15 @@ from twisted.protocols.tls import TLSMemoryBIOFactory
 from twisted.python.failure import Failure
 from twisted.web.resource import Resource
 
-from lbservice.admin.access import Access
+from lbservice.admin.access import AccessControl
 from lbservice.admin.api import Api, answer
 from lbservice.admin.pages import Pages
 from lbservice.admin.rendering import Renderer
 from lbservice.admin.requests import set_error_status
 from lbservice.admin.server import CurrentCertificate, Request, Site
-from lbservice.balancer import Balancer
-from lbservice.errors import BadInput, UserError
+from lbservice.base.errors import BadInput, UserError
 from lbservice.proxy.listener import bound_accepts
+from lbservice.service.balancer import Balancer
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -34,7 +34,7 @@ _API_ROOTS = (b"api", b"metrics", b"healthz", b"readyz")
 class Root(Resource):
     isLeaf = True
 
-    def __init__(self, access: Access, api: Api, pages: Pages) -> None:
+    def __init__(self, access: AccessControl, api: Api, pages: Pages) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._access = access
         self._api, self._pages = api.app.resource(), pages.app.resource()
@@ -70,7 +70,7 @@ class AdminSite:
         self, balancer: Balancer, renderer: Renderer, sock: socket.socket, url: str, own_token: str | None
     ) -> None:
         reactor = balancer.shared.reactor
-        access = Access(
+        access = AccessControl(
             reactor,
             lambda: (balancer.configuration.settings.admin, balancer.configuration.admin_secrets),
             own_token,

@@ -6,8 +6,8 @@ from twisted.internet.defer import Deferred
 
 from lbservice.admin.documents import event_document
 from lbservice.admin.server import Request
-from lbservice.clock import Alarm, Clock
-from lbservice.errors import Unavailable
+from lbservice.base.clock import Alarm, Clock
+from lbservice.base.errors import Unavailable
 from lbservice.store.history import History
 from lbservice.store.records import Record
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
-from lbservice.address import Address
 from lbservice.admin import charts, explain
 from lbservice.admin.requests import event_id, event_kind
+from lbservice.base.address import Address
 from lbservice.config import values
 from lbservice.config.fields import Fields
-from lbservice.pool import Pool
 from lbservice.registry.events import Kind
+from lbservice.service.pool import Pool
 
 RANGES = {"1h": 3600, "24h": 86400, "7d": 7 * 86400}
 _DASHBOARD_WINDOWS = (120, 300, 900, 3600)
@@ -56,7 +56,7 @@ async def pool_view(pool: Pool) -> dict[str, Any]:
         "servers": servers,
         "carrying": sorted((s for s in servers if s.connections), key=lambda s: -s.connections),
         "last_closing": shared.history.last_closings.get(pool.name),
-        "sources": [source.health for source in pool.sources.values()],
+        "sources": [source.health for source in pool.sources],
         "absent_drains": [address for address in registry.drains.local if address not in registry.servers],
         "timelines": timelines,
     }

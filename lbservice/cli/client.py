@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from lbservice.address import parse_address
+from lbservice.base.address import parse_address
+from lbservice.base.errors import BadInput, Refused
+from lbservice.base.text import describe_os_error, printable
 from lbservice.cli.exits import Unreachable
 from lbservice.config.fields import parse_json
 from lbservice.config.files import read_file, read_token
 from lbservice.config.load import user_state_dir
 from lbservice.config.settings import DEFAULT_ADMIN
-from lbservice.errors import BadInput, Refused
 from lbservice.store.folder import CONTACT_FILE, TOKEN_FILE
-from lbservice.text import describe_os_error, printable
 
 SYSTEM_STATE_DIR = Path("/var/lib/lbservice")
 _TIMEOUT = 20.0

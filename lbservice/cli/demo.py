@@ -18,13 +18,13 @@ from pathlib import Path
 
 import trustme
 
-from lbservice.address import Address, parse_address
+from lbservice.base.address import Address, parse_address
+from lbservice.base.errors import UserError
 from lbservice.cli import remote
 from lbservice.cli.client import Client
 from lbservice.cli.exits import Exit, Unreachable
 from lbservice.cli.toy_server import NOT_READY, SHUTTING_DOWN, ToyServer
 from lbservice.config.settings import DEFAULT_ADMIN, DEFAULT_LISTEN
-from lbservice.errors import UserError
 
 _CLIENTS = 8
 _START_TIMEOUT = 30.0

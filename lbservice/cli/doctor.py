@@ -5,22 +5,23 @@ from typing import Any
 
 from twisted.internet.defer import Deferred, DeferredSemaphore
 
-from lbservice.address import Address
+from lbservice.base.address import Address
+from lbservice.base.clock import Reactor, WallClock, sleep
+from lbservice.base.errors import BadInput
+from lbservice.base.log import Log
+from lbservice.base.text import plural
 from lbservice.cli.examination import OK, PROBLEM, WARNING, Examination, Report, fix_for
 from lbservice.cli.exits import Exit
 from lbservice.cli.oneshot import Network, run_once
 from lbservice.cli.remote import say
 from lbservice.cli.service import read_flags
-from lbservice.clock import Reactor, WallClock, sleep
-from lbservice.configuration import Configuration
-from lbservice.discovery.sources import FleetSource, ListSource, Means, Source
-from lbservice.errors import BadInput
-from lbservice.logs import Log
-from lbservice.membership import Membership, Seed, offer_unless_own
+from lbservice.config.configuration import Configuration
+from lbservice.discovery.membership import Membership, Seed, offer_unless_own
+from lbservice.discovery.sources import ListSource, Source, SourceContext
+from lbservice.fleet.source import FleetSource
 from lbservice.proxy.listener import bind
 from lbservice.store.database import Saved, peek
 from lbservice.store.folder import DATABASE_FILE
-from lbservice.text import plural
 
 _DISCOVERY_TIMEOUT = 10.0
 _AT_ONCE = 32
@@ -88,12 +89,12 @@ async def _examine_pool(network: Network, saved: Saved) -> list[Report]:
     if credentials.kubeconfig_server:
         await offer_unless_own(members, network.dialer, credentials.kubeconfig_server)
     network.servers = _known(members)
-    means = Means(reactor, Log(pool.name), network, network.workers, network.workers)
+    context = SourceContext(reactor, Log(pool.name), network, network.workers, network.workers)
     if pool.discovery.can_start(credentials.waiting):
-        source = ListSource(means, pool.discovery, credentials.access.tls is not None, members, None)
+        source = ListSource(context, pool.discovery, credentials.access.tls is not None, members, None)
         await _examine_source(reactor, source, report, "discovery", "give credentials that may read the list")
     if pool.fleet and not credentials.waiting:
-        fleet = FleetSource(means, pool.fleet, lambda orders: None)
+        fleet = FleetSource(context, pool.fleet, lambda orders: None)
         await _examine_source(reactor, fleet, report, "fleet", "apply deploy/fleet-rbac.yaml")
     members.stop()
     if not _known(members):

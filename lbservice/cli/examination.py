@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from cryptography import x509
 
-from lbservice.address import Address, as_ip, is_wildcard
+from lbservice.base.address import Address, as_ip, is_wildcard
+from lbservice.base.clock import within
+from lbservice.base.outcome import Fault, Outcome
+from lbservice.base.text import rfc3339, span
 from lbservice.cli.oneshot import Network
-from lbservice.clock import within
+from lbservice.health.probes import make_probe
 from lbservice.net.dial import connect
 from lbservice.net.tls import covers, expiry_of, names_in
-from lbservice.outcome import Fault, Outcome
-from lbservice.pool import make_probe
-from lbservice.text import rfc3339, span
 
 OK, WARNING, PROBLEM = "ok", "warning", "PROBLEM"
 _SOON = 30 * 86400

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from lbservice.errors import UserError
+from lbservice.base.errors import UserError
 
 EXIT_CODES = (
     "Exit codes: 0 done, 1 refused or failed, 2 bad usage, 3 the service cannot be reached, "

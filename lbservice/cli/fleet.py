@@ -12,23 +12,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lbservice.address import Address, parse_address
+from lbservice.base.address import Address, parse_address
+from lbservice.base.clock import Reactor, sleep, within
+from lbservice.base.errors import BadInput, Refused
+from lbservice.base.outcome import Fault, Outcome
+from lbservice.base.text import span
 from lbservice.cli.client import user_name
 from lbservice.cli.exits import Unreachable, WaitedTooLong
 from lbservice.cli.oneshot import Network, run_once
 from lbservice.cli.remote import WAIT_FOR_GOOD, finish
-from lbservice.clock import Reactor, sleep, within
 from lbservice.config.credentials import load_credentials
 from lbservice.config.pools import config_map
 from lbservice.config.settings import DEFAULT_FLEET, CheckSettings, PoolSettings
 from lbservice.discovery.asker import LARGEST_ANSWER, MALFORMED, fault_in
-from lbservice.discovery.fleet import FleetOrder, collection_path, parse_order
 from lbservice.discovery.kubernetes import ENDPOINTS, servers_in_endpoints
-from lbservice.errors import BadInput, Refused
+from lbservice.fleet.orders import FleetOrder, collection_path, parse_order
 from lbservice.health.probes import read_answer
 from lbservice.net.http import Response
-from lbservice.outcome import Fault, Outcome
-from lbservice.text import span
 
 _TIMEOUT = 10.0
 _TRIES = 20

@@ -7,10 +7,10 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import TypeVar
 
+from lbservice.base.errors import BadInput, UserError
+from lbservice.base.text import printable
 from lbservice.cli.exits import EXIT_CODES, Exit, exit_code_of
 from lbservice.config import values
-from lbservice.errors import BadInput, UserError
-from lbservice.text import printable
 
 T = TypeVar("T")
 

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
-from lbservice.address import Address
-from lbservice.clock import Reactor, make_monotonic
+from lbservice.base.address import Address
+from lbservice.base.clock import Reactor, make_monotonic
+from lbservice.base.workers import Workers
 from lbservice.config.credentials import Credentials
 from lbservice.config.settings import PoolSettings
 from lbservice.net.channel import Connector
@@ -16,7 +17,6 @@ from lbservice.net.http import HttpClient
 from lbservice.net.poller import ReactorPoller
 from lbservice.net.proxy_protocol import local_header
 from lbservice.net.resolver import Resolver, look_up
-from lbservice.workers import Workers
 
 T = TypeVar("T")
 

@@ -9,11 +9,11 @@ from datetime import datetime
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from lbservice.address import parse_address
+from lbservice.base.address import parse_address
+from lbservice.base.errors import BadInput, NotFound, Refused
+from lbservice.base.text import plural, printable, quoted, span
 from lbservice.cli.client import Client
 from lbservice.cli.exits import Exit, Unreachable, WaitedTooLong
-from lbservice.errors import BadInput, NotFound, Refused
-from lbservice.text import plural, printable, quoted, span
 
 _POLL = 0.25
 _DRAIN_MARGIN = 30.0

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 from twisted.python.usage import UsageError
 
+from lbservice.base.errors import BadInput
+from lbservice.base.text import span
 from lbservice.cli.exits import Exit
 from lbservice.cli.remote import say
+from lbservice.config.configuration import Configuration
 from lbservice.config.flags import Flags
-from lbservice.config.load import Source
-from lbservice.configuration import Configuration
-from lbservice.errors import BadInput
-from lbservice.narration import describe_list
-from lbservice.text import span
+from lbservice.config.load import SettingsLoader
+from lbservice.reporting.narration import describe_list
 
 
-def read_flags(words: Sequence[str]) -> Source:
+def read_flags(words: Sequence[str]) -> SettingsLoader:
     """A lone word is taken for the file."""
     flags = Flags()  # type: ignore[no-untyped-call]
     try:

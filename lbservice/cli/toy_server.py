@@ -7,7 +7,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from lbservice.address import Address
+from lbservice.base.address import Address
 from lbservice.net.sockets import family_of
 
 READY = (200, "ok")

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lbservice.address import Address
+from lbservice.base.address import Address
+from lbservice.base.errors import BadInput, MissingFile
 from lbservice.config.files import check_token, decode_text, read_file
 from lbservice.config.kubeconfig import Kubeconfig, parse_kubeconfig
 from lbservice.config.settings import PoolSettings
-from lbservice.errors import BadInput, MissingFile
-from lbservice.net.channel import Access
+from lbservice.net.channel import ServerAccess
 from lbservice.net.tls import ClientTls, Pem
 
 Stamp = tuple[int, int, int, int] | None
@@ -24,7 +24,7 @@ class Credentials:
     """Two are equal when they were made from the same bytes."""
 
     check_type: str
-    access: Access = field(compare=False)
+    access: ServerAccess = field(compare=False)
     kubeconfig_server: Address | None = None
     # True until the kubeconfig exists: there is nothing to discover with.
     waiting: bool = False
@@ -33,8 +33,13 @@ class Credentials:
     stamps: dict[Path, Stamp] = field(default_factory=dict, compare=False)
 
     @property
-    def check_access(self) -> Access:
-        return self.access if self.check_type in ("tls", "https") else Access()
+    def check_access(self) -> ServerAccess:
+        return self.access if self.check_type in ("tls", "https") else ServerAccess()
+
+
+def connection_inputs(pool: PoolSettings, credentials: Credentials) -> object:
+    """All that shapes our own connections to a pool's servers. When it changes, they are made again."""
+    return (credentials, pool.check, pool.proxy, pool.proxy_protocol, pool.discovery.name)
 
 
 def stamps_of(paths: Iterable[Path]) -> dict[Path, Stamp]:
@@ -100,7 +105,7 @@ def load_credentials(pool: PoolSettings, may_wait: bool = True) -> Credentials:
         if not (pool.servers or pool.default or pool.discovery.needs_no_server):
             raise BadInput(f"{error}; to start before it does, also name a server or a default") from None
         warning = f"{error}; using tcp checks until it does"
-        return Credentials("tcp", Access(), waiting=True, warnings=(warning,), stamps=reader.stamps)
+        return Credentials("tcp", ServerAccess(), waiting=True, warnings=(warning,), stamps=reader.stamps)
 
 
 def _load(pool: PoolSettings, reader: _Reader) -> Credentials:
@@ -135,7 +140,9 @@ def _load(pool: PoolSettings, reader: _Reader) -> Credentials:
         with blaming(pool.label("check.cert" if check.cert else "kubeconfig")):
             tls = ClientTls(ca, cert, key, verify)
 
-    access = Access(tls, token, check.server_name or (kube and kube.server_name) or None, pool.discovery.name)
+    access = ServerAccess(
+        tls, token, check.server_name or (kube and kube.server_name) or None, pool.discovery.name
+    )
     check_type = {"https": "http", "tls": "tcp"}.get(check.type, check.type) if plaintext else check.type
     warnings = []
     if check_type == "tcp":

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
+from lbservice.base.errors import BadInput
+from lbservice.base.text import printable, quoted
 from lbservice.config.files import decode_text
 from lbservice.config.values import nearest
-from lbservice.errors import BadInput
-from lbservice.text import printable, quoted
 
 T = TypeVar("T")
 D = TypeVar("D")

@@ -5,8 +5,8 @@ import os
 import stat
 from pathlib import Path
 
-from lbservice.errors import BadInput, MissingFile
-from lbservice.text import describe_os_error
+from lbservice.base.errors import BadInput, MissingFile
+from lbservice.base.text import describe_os_error
 
 MAX_FILE_SIZE = 1024 * 1024
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from twisted.python import usage
 
+from lbservice.base.errors import BadInput
+from lbservice.base.text import quoted
 from lbservice.config.fields import Fields, fold
-from lbservice.config.load import Source
+from lbservice.config.load import SettingsLoader
 from lbservice.config.pools import pool_name
 from lbservice.config.values import nearest
-from lbservice.errors import BadInput
-from lbservice.text import quoted
 
 USUAL_FILES = (Path("lbservice.toml"), Path("/etc/lbservice/lbservice.toml"))
 
@@ -106,7 +106,7 @@ class Flags(usage.Options):
             raise BadInput(f"unknown flag {quoted(typed)}; did you mean --{guess}?")
         return f"--{known[fold(typed)]}{equals}{value}"
 
-    def source(self) -> Source:
+    def source(self) -> SettingsLoader:
         cwd = Path.cwd()
         overrides = {f"--{flag}": self[flag] or None for flag in _OVERRIDES}
         given = [flag for flag in ("name", *_POOL_FLAGS) if self.get(flag)]
@@ -118,7 +118,7 @@ class Flags(usage.Options):
             )
             if not files:
                 raise BadInput(EXAMPLE)
-            return Source(cwd / files[0], cwd, overrides=overrides)
+            return SettingsLoader(cwd / files[0], cwd, overrides=overrides)
 
         name = Fields({"--name": self["name"]}, ["--name"]).get("--name", pool_name, "api")
         pool: dict[str, Any] = {"check": {}}
@@ -127,4 +127,4 @@ class Flags(usage.Options):
                 table, _, key = setting.rpartition(".")
                 (pool[table] if table else pool)[key] = self[flag]
         labels = {f"pools.{name}.{setting}": f"--{flag}" for flag, setting in _POOL_FLAGS.items()}
-        return Source(None, cwd, {name: pool}, labels, overrides)
+        return SettingsLoader(None, cwd, {name: pool}, labels, overrides)

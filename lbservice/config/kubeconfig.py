@@ -9,13 +9,13 @@ from typing import Any
 
 import yaml
 
-from lbservice.address import Address, parse_host
+from lbservice.base.address import Address, parse_host
+from lbservice.base.errors import BadInput
+from lbservice.base.text import printable, quoted
 from lbservice.config import values
 from lbservice.config.fields import Fields, parse_json
 from lbservice.config.files import check_token
-from lbservice.errors import BadInput
 from lbservice.net.tls import Pem
-from lbservice.text import printable, quoted
 
 _TOP_KEYS = ["clusters", "users", "contexts", "current-context"]
 _KEYS = {

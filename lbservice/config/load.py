@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from lbservice.address import Address, is_loopback, is_wildcard, parse_address
+from lbservice.base.address import Address, is_loopback, is_wildcard, parse_address
+from lbservice.base.errors import BadInput
+from lbservice.base.text import printable, quoted
 from lbservice.config import values
 from lbservice.config.fields import Fields
 from lbservice.config.files import read_text
 from lbservice.config.pools import POOL_KEYS, PathReader, pool_name, read_pool
 from lbservice.config.settings import DEFAULT_ADMIN, AdminSettings, LogSettings, PoolSettings, Settings
-from lbservice.errors import BadInput
-from lbservice.text import printable, quoted
 
 MAX_POOLS = 100
 TOP_KEYS = ["state_dir", "relay", "stop_grace", "admin", "log", "pools"]
@@ -31,7 +31,7 @@ _format = values.choice("text", "json")
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class SettingsLoader:
     """Where the settings come from. It is kept, so that a reload reads the same thing again."""
 
     file: Path | None

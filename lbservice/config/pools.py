@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields as fields_of
 from pathlib import Path
 
-from lbservice.address import parse_address, parse_host
+from lbservice.base.address import parse_address, parse_host
+from lbservice.base.errors import BadInput
+from lbservice.base.text import quoted
 from lbservice.config import values
 from lbservice.config.fields import Fields
 from lbservice.config.settings import DEFAULT_FLEET, CheckSettings, DiscoverySettings, PoolSettings
-from lbservice.errors import BadInput
 from lbservice.net.tunnel import OutboundProxy, parse_proxy_url, proxy_from_environment
-from lbservice.text import quoted
 
 PathReader = Callable[[object], Path]
 

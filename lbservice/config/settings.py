@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lbservice.address import Address
+from lbservice.base.address import Address
 from lbservice.net.tunnel import OutboundProxy
 
 DEFAULT_LISTEN = Address("127.0.0.1", 7445)

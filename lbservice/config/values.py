@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from lbservice.address import Address, as_ip, parse_address
-from lbservice.errors import BadInput
-from lbservice.text import quoted, span
+from lbservice.base.address import Address, as_ip, parse_address
+from lbservice.base.errors import BadInput
+from lbservice.base.text import quoted, span
 
 T = TypeVar("T")
 

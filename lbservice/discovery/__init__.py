@@ -1,1 +1,1 @@
-"""Sources of server lists, and of fleet-wide drains."""
+"""Sources of server lists, and the rules on who owns a pool's list."""

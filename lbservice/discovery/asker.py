@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
-from lbservice.address import Address
-from lbservice.clock import Clock, within
+from lbservice.base.address import Address
+from lbservice.base.clock import Clock, within
+from lbservice.base.errors import BadInput
+from lbservice.base.outcome import Fault, Outcome
+from lbservice.base.text import printable, span
 from lbservice.discovery.follower import Throttled
-from lbservice.errors import BadInput
 from lbservice.net.http import HttpClient, Response
-from lbservice.outcome import Fault, Outcome
-from lbservice.text import printable, span
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lbservice.address import Address, is_loopback, is_wildcard, parse_address
+from lbservice.base.address import Address, is_loopback, is_wildcard, parse_address
 
 MEMBER_LIST = "/v3/cluster/member/list"
 

@@ -5,12 +5,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from lbservice.address import Address, parse_address
+from lbservice.base.address import Address, parse_address
+from lbservice.base.errors import BadInput
 from lbservice.config import values
 from lbservice.config.credentials import Stamp, stamps_of
 from lbservice.config.fields import Fields, parse_json
 from lbservice.config.files import read_text
-from lbservice.errors import BadInput
 
 # A file must have been left alone for this long, or its writer may be between two lines.
 _SETTLE = 0.5

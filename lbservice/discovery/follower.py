@@ -8,11 +8,11 @@ from typing import Any
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.logger import Logger
 
-from lbservice.clock import Clock, sleep
-from lbservice.errors import BadInput
-from lbservice.logs import Log
-from lbservice.outcome import Fault
-from lbservice.text import printable
+from lbservice.base.clock import Clock, sleep
+from lbservice.base.errors import BadInput
+from lbservice.base.log import Log
+from lbservice.base.outcome import Fault
+from lbservice.base.text import printable
 
 _FIRST_BACKOFF = 0.5
 _LONGEST_BACKOFF = 8.0

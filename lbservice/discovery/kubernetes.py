@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from lbservice.address import Address, parse_host
-from lbservice.clock import Clock
+from lbservice.base.address import Address, parse_host
+from lbservice.base.clock import Clock
 from lbservice.config import values
 from lbservice.discovery.asker import Asker, Forbidden
 from lbservice.discovery.follower import jittered

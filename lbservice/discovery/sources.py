@@ -4,22 +4,21 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from lbservice.address import Address, as_ip, parse_host
-from lbservice.clock import Clock
+from lbservice.base.address import Address, as_ip, parse_host
+from lbservice.base.clock import Clock
+from lbservice.base.errors import BadInput
+from lbservice.base.log import Log
+from lbservice.base.text import plural
+from lbservice.base.workers import Workers
 from lbservice.config.settings import DiscoverySettings
 from lbservice.config.values import MAX_SERVERS
 from lbservice.discovery.asker import Asker, Servers
 from lbservice.discovery.etcd import MEMBER_LIST, servers_in_members
 from lbservice.discovery.file import FileReader
-from lbservice.discovery.fleet import FleetOrder, FleetOrders, watch_path
 from lbservice.discovery.follower import Follower, Health, jittered
 from lbservice.discovery.kubernetes import KubernetesSource
 from lbservice.discovery.watch import Watcher
-from lbservice.errors import BadInput
-from lbservice.logs import Log
 from lbservice.net.resolver import look_up
-from lbservice.text import plural
-from lbservice.workers import Workers
 
 Step = Callable[[], Coroutine[Any, Any, float]]
 
@@ -31,7 +30,7 @@ class ListOwner(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Means:
+class SourceContext:
     clock: Clock
     log: Log
     servers: Servers
@@ -40,10 +39,10 @@ class Means:
 
 
 class Source:
-    def __init__(self, means: Means, name: str) -> None:
-        self.health = Health(name, means.clock, means.log)
-        self._means = means
-        self._asker = Asker(means.clock, means.servers)
+    def __init__(self, context: SourceContext, name: str) -> None:
+        self.health = Health(name, context.clock, context.log)
+        self._context = context
+        self._asker = Asker(context.clock, context.servers)
         self._watcher: Watcher | None = None
         self._follower: Follower | None = None
 
@@ -66,20 +65,20 @@ class Source:
 class ListSource(Source):
     def __init__(
         self,
-        means: Means,
+        context: SourceContext,
         settings: DiscoverySettings,
         uses_tls: bool,
         owner: ListOwner,
         offer_default: Callable[[Address], None] | None,
     ) -> None:
-        super().__init__(means, f"{settings.type} discovery")
+        super().__init__(context, f"{settings.type} discovery")
         self._settings = settings
         self._scheme = "https" if uses_tls else "http"
         self._owner = owner
         self._offer_default = offer_default
         step: Step
         if settings.type == "kubernetes":
-            source = KubernetesSource(means.clock, self._asker, settings.interval, self._report)
+            source = KubernetesSource(context.clock, self._asker, settings.interval, self._report)
             step, self._watcher = source.step, source.watcher
         elif settings.path is not None:
             self._file = FileReader(settings.path, settings.port)
@@ -113,13 +112,13 @@ class ListSource(Source):
     async def _look_up(self) -> float:
         name, port = self._settings.name, self._settings.port
         assert name is not None and port is not None
-        ips = await self._means.lookups.run(look_up, name)
+        ips = await self._context.lookups.run(look_up, name)
         self._report([Address(parse_host(ip), port) for ip in sorted(ips)], f"looking up {name}")
         return jittered(self._settings.interval)
 
     async def _read_file(self) -> float:
         try:
-            found = await self._means.files.run(self._file.read, list(self._owner.listed))
+            found = await self._context.files.run(self._file.read, list(self._owner.listed))
         except BadInput as error:
             # No backing off: looking is cheap, and whoever mends the file is waiting.
             self.health.failed(str(error))
@@ -129,26 +128,3 @@ class ListSource(Source):
                 self._offer_default(found.default)
             self._report(list(found.servers), f"watching {self._settings.path}")
         return self._settings.interval
-
-
-class FleetSource(Source):
-    def __init__(self, means: Means, config_map: str, on_orders: Callable[[list[FleetOrder]], None]) -> None:
-        super().__init__(means, "fleet drains")
-        self._config_map = config_map
-        self._on_orders = on_orders
-        self._orders = FleetOrders()
-        self._watcher = Watcher(means.clock, self._asker, watch_path(config_map), self._report)
-        self._follower = Follower(self.health, self._watcher.follow)
-
-    @property
-    def warnings(self) -> list[str]:
-        return [*super().warnings, *self._orders.problems]
-
-    def _report(self, config_maps: list[Any]) -> None:
-        known = self._orders.problems
-        orders = self._orders.read(config_maps)
-        for problem in self._orders.problems:
-            if problem not in known:
-                self._means.log.warning(problem)
-        self.health.succeeded(f"{plural(len(orders), 'drain')}, watching the ConfigMap {self._config_map}")
-        self._on_orders(orders)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
-from lbservice.clock import Clock, sleep, within
+from lbservice.base.clock import Clock, sleep, within
+from lbservice.base.outcome import Fault, Outcome
 from lbservice.config.values import MAX_SERVERS
 from lbservice.discovery.asker import LARGEST_ANSWER, MALFORMED, Asker, fault_in
 from lbservice.net.http import HttpClient, Response
-from lbservice.outcome import Fault, Outcome
 
 # The server is asked to end each watch after this long. One that then stays open has gone silent, which
 # bookmarks cannot show, since no server promises to send them.

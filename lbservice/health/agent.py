@@ -7,10 +7,10 @@ from typing import Protocol
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.logger import Logger
 
-from lbservice.address import Address
-from lbservice.clock import Alarm, Clock, StallDetector, within
-from lbservice.outcome import Fault, Finding, Outcome
-from lbservice.text import span
+from lbservice.base.address import Address
+from lbservice.base.clock import Alarm, Clock, StallDetector, within
+from lbservice.base.outcome import Fault, Finding, Outcome
+from lbservice.base.text import span
 
 # First checks are staggered, so that hundreds of handshakes do not start together and time out.
 _STAGGER = 0.005

@@ -3,12 +3,15 @@
 import re
 from dataclasses import replace
 
-from lbservice.address import Address
-from lbservice.net.channel import Access, Connector
+from lbservice.base.address import Address
+from lbservice.base.outcome import Finding, Outcome
+from lbservice.base.text import printable
+from lbservice.config.credentials import Credentials
+from lbservice.config.settings import PoolSettings
+from lbservice.net.channel import Connector, ServerAccess
 from lbservice.net.http import HttpClient, Response
+from lbservice.net.proxy_protocol import local_header
 from lbservice.net.tls import expiry_of
-from lbservice.outcome import Finding, Outcome
-from lbservice.text import printable
 
 MOST_BYTES = 64 * 1024
 _SHUTDOWN = re.compile(rb"^\[-\]shutdown failed", re.MULTILINE)
@@ -37,7 +40,7 @@ class NetworkProbe:
         self,
         connector: Connector,
         server: Address,
-        access: Access,
+        access: ServerAccess,
         path: str | None,
         port: int | None = None,
         preamble: bytes = b"",
@@ -45,7 +48,7 @@ class NetworkProbe:
         self._path = path
         self._traffic_port: HttpClient | None = None
         if port is not None and port != server.port:
-            self._traffic_port = HttpClient(connector, server, Access(), preamble)
+            self._traffic_port = HttpClient(connector, server, ServerAccess(), preamble)
             server, preamble = Address(server.host, port), b""
         self._client = self._busy = HttpClient(connector, server, access, preamble)
         self._expiry: float | None = None
@@ -98,3 +101,11 @@ class NetworkProbe:
         channel = self._client.channel
         if channel is not None and channel.certificate is not None:
             self._expiry = expiry_of(channel.certificate)
+
+
+def make_probe(
+    connector: Connector, pool: PoolSettings, credentials: Credentials, server: Address
+) -> NetworkProbe:
+    path = pool.check.path if credentials.check_type in ("http", "https") else None
+    preamble = local_header(pool.proxy_protocol)
+    return NetworkProbe(connector, server, credentials.check_access, path, pool.check.port, preamble)

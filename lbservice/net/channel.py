@@ -14,19 +14,19 @@ from twisted.protocols.tls import TLSMemoryBIOFactory
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
-from lbservice.address import Address
-from lbservice.clock import Alarm, Reactor
+from lbservice.base.address import Address
+from lbservice.base.clock import Alarm, Reactor
+from lbservice.base.outcome import Fault, Outcome
 from lbservice.net.dial import Dial, connect
 from lbservice.net.tls import ClientTls, Handshake, describe_tls_error
 from lbservice.net.transport import SocketTransport
-from lbservice.outcome import Fault, Outcome
 
 _PAUSE_ABOVE = 64 * 1024
 _GOODBYE_TIMEOUT = 1.0
 
 
 @dataclass(frozen=True, slots=True)
-class Access:
+class ServerAccess:
     """How to speak to a pool's servers."""
 
     tls: ClientTls | None = None

@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 from twisted.internet.defer import CancelledError, Deferred, DeferredQueue
 from twisted.python.failure import Failure
 
-from lbservice.address import Address, as_ip
-from lbservice.clock import Clock, within
+from lbservice.base.address import Address, as_ip
+from lbservice.base.clock import Clock, within
+from lbservice.base.outcome import Fault, Outcome
 from lbservice.net.poller import Poller
 from lbservice.net.resolver import Resolver
 from lbservice.net.sockets import NO_DELAY, Socket, fault_of, reaches
 from lbservice.net.tunnel import OutboundProxy
-from lbservice.outcome import Fault, Outcome
 
 RACE_DELAY = 0.25
 

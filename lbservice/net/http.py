@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import h11
 
-from lbservice.address import Address
-from lbservice.net.channel import Access, Channel, Connector
-from lbservice.outcome import Fault, Outcome
-from lbservice.text import printable
+from lbservice.base.address import Address
+from lbservice.base.outcome import Fault, Outcome
+from lbservice.base.text import printable
+from lbservice.net.channel import Channel, Connector, ServerAccess
 
 _LONGEST_HEAD = 64 * 1024
 
@@ -24,7 +24,9 @@ class Response:
 class HttpClient:
     """One exchange at a time. The caller owns the deadline, and calls ``abort`` when it gives up."""
 
-    def __init__(self, connector: Connector, address: Address, access: Access, preamble: bytes = b"") -> None:
+    def __init__(
+        self, connector: Connector, address: Address, access: ServerAccess, preamble: bytes = b""
+    ) -> None:
         self.address = address
         self.access = access
         self.stage = "connecting"

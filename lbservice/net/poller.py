@@ -5,7 +5,7 @@ from typing import Protocol
 
 from twisted.python.failure import Failure
 
-from lbservice.clock import Reactor
+from lbservice.base.clock import Reactor
 
 
 class Poller(Protocol):

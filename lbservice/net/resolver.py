@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
-from lbservice.clock import Clock, within
+from lbservice.base.clock import Clock, within
+from lbservice.base.outcome import Fault, Outcome
+from lbservice.base.text import describe_os_error
 from lbservice.net.sockets import fault_of
-from lbservice.outcome import Fault, Outcome
-from lbservice.text import describe_os_error
 
 _FRESH_FOR = 5.0
 _RETRY_AFTER = 1.0

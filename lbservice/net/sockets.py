@@ -5,9 +5,9 @@ import socket
 import struct
 from contextlib import suppress
 
-from lbservice.address import Address, as_ip, is_wildcard
-from lbservice.outcome import Fault, Outcome
-from lbservice.text import describe_os_error
+from lbservice.base.address import Address, as_ip, is_wildcard
+from lbservice.base.outcome import Fault, Outcome
+from lbservice.base.text import describe_os_error
 
 # The C type under socket.socket. The subclass costs several microseconds for each connection.
 Socket = socket.SocketType

@@ -14,9 +14,9 @@ from service_identity.cryptography import verify_certificate_hostname, verify_ce
 from twisted.internet.interfaces import IOpenSSLClientConnectionCreator
 from zope.interface import implementer
 
-from lbservice.address import as_ip
-from lbservice.errors import BadInput
-from lbservice.text import printable
+from lbservice.base.address import as_ip
+from lbservice.base.errors import BadInput
+from lbservice.base.text import printable
 
 _UNTRUSTED = "its certificate is not signed by the configured CA"
 _VERIFY_ERRORS = {

@@ -5,7 +5,7 @@ from typing import Any
 from twisted.internet import main, tcp
 from twisted.internet.address import IPv4Address, IPv6Address
 
-from lbservice.clock import Reactor
+from lbservice.base.clock import Reactor
 from lbservice.net.sockets import Socket
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 from urllib.parse import unquote, urlsplit
 
-from lbservice.address import Address, as_ip, parse_address
-from lbservice.errors import BadInput
-from lbservice.outcome import Fault, Outcome
-from lbservice.text import printable
+from lbservice.base.address import Address, as_ip, parse_address
+from lbservice.base.errors import BadInput
+from lbservice.base.outcome import Fault, Outcome
+from lbservice.base.text import printable
 
 _DEFAULT_PORTS = {"http": 80, "socks5": 1080, "socks5h": 1080}
 _LONGEST_REPLY = 8192

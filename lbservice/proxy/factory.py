@@ -9,13 +9,13 @@ from typing import Any
 
 from twisted.internet.protocol import ServerFactory
 
-from lbservice.address import Address
-from lbservice.clock import Alarm
+from lbservice.base.address import Address
+from lbservice.base.clock import Alarm
+from lbservice.base.text import span
 from lbservice.net.proxy_protocol import client_header
 from lbservice.net.sockets import Socket, fault_of, reset, watch_for_death
 from lbservice.proxy.race import Race, Track
 from lbservice.proxy.relay import Ending, Flow, Relay, Stream
-from lbservice.text import span
 
 # Resetting thousands at once would stall the reactor, and their clients would overflow the backlog.
 _RESETS_PER_TURN = 128

@@ -17,7 +17,7 @@ from time import monotonic
 
 from twisted.logger import Logger
 
-from lbservice.clock import Reactor
+from lbservice.base.clock import Reactor
 from lbservice.net.poller import Watch
 from lbservice.net.sockets import Socket, reset
 from lbservice.proxy.pipes import PIPE_SIZE, Pipe, Pipes

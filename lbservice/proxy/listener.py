@@ -7,12 +7,12 @@ from typing import Any
 
 from twisted.internet.defer import Deferred
 
-from lbservice.address import Address
-from lbservice.clock import Reactor
-from lbservice.errors import BadInput
+from lbservice.base.address import Address
+from lbservice.base.clock import Reactor
+from lbservice.base.errors import BadInput
+from lbservice.base.text import describe_os_error
 from lbservice.net.poller import Poller
 from lbservice.net.sockets import CLIENT_OPTIONS, Socket, family_of
-from lbservice.text import describe_os_error
 
 _ACCEPTS_PER_TURN = 32
 _BACKLOG = 65535

@@ -8,7 +8,7 @@ from twisted.internet.protocol import Protocol, connectionDone
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
-from lbservice.clock import Reactor
+from lbservice.base.clock import Reactor
 from lbservice.net.sockets import Socket
 from lbservice.net.transport import SocketTransport
 from lbservice.proxy.relay import Ending, Flow

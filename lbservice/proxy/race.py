@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from lbservice.address import Address
-from lbservice.clock import Alarm, Clock, StallDetector
+from lbservice.base.address import Address
+from lbservice.base.clock import Alarm, Clock, StallDetector
+from lbservice.base.outcome import Fault, Outcome
+from lbservice.base.text import span
 from lbservice.net.dial import RACE_DELAY, Dial, Pending
 from lbservice.net.sockets import Socket
-from lbservice.outcome import Fault, Outcome
 from lbservice.proxy.capacity import Descriptors
 from lbservice.proxy.stats import DialStats
-from lbservice.text import span
 
 
 class Router(Protocol):

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from lbservice.address import Address
-from lbservice.outcome import Outcome
+from lbservice.base.address import Address
+from lbservice.base.outcome import Outcome
+from lbservice.base.text import span
 from lbservice.registry.events import CloseOrder, Reason
 from lbservice.registry.server import Rules, Server
 from lbservice.registry.states import STANDBY
-from lbservice.text import span
 
 SHORT_GRACE = 10.0
 RECENT_BYTE = 3.0

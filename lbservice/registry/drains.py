@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from lbservice.address import Address
+from lbservice.base.address import Address
 from lbservice.registry.server import Drain, Server
 
 # A fleet drain that comes back into force after its deadline is still spread, over at most this long.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from lbservice.address import Address
+from lbservice.base.address import Address
 from lbservice.registry.states import State
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lbservice.address import Address
-from lbservice.errors import NotFound, Refused
+from lbservice.base.address import Address
+from lbservice.base.errors import NotFound, Refused
+from lbservice.base.text import plural, span
 from lbservice.registry.closing import level_quotas
 from lbservice.registry.drains import merge
 from lbservice.registry.events import Kind, Reason
@@ -12,7 +13,6 @@ from lbservice.registry.eviction import Eviction
 from lbservice.registry.roster import Roster
 from lbservice.registry.server import Drain, Policy, Server
 from lbservice.registry.states import ACTIVE, Trigger
-from lbservice.text import plural, span
 
 MAX_DRAINS = 5000
 

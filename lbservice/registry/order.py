@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 
-from lbservice.address import Address
+from lbservice.base.address import Address
 from lbservice.registry.server import Policy, Server
 from lbservice.registry.states import ACTIVE, FAILED, STANDBY
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterable
 
-from lbservice.address import Address
-from lbservice.outcome import Fault, Finding, Outcome
+from lbservice.base.address import Address
+from lbservice.base.outcome import Fault, Finding, Outcome
 from lbservice.registry.closing import Situation, judge
 from lbservice.registry.events import CloseOrder, Kind
 from lbservice.registry.operations import Operations

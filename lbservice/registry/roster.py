@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from enum import StrEnum
 
-from lbservice.address import Address
+from lbservice.base.address import Address
 from lbservice.registry.drains import DrainMarks
 from lbservice.registry.events import Event, Kind, Reason
 from lbservice.registry.eviction import Eviction

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from lbservice.address import Address
-from lbservice.outcome import Outcome
+from lbservice.base.address import Address
+from lbservice.base.outcome import Outcome
 from lbservice.registry.events import Reason
 from lbservice.registry.eviction import Eviction
 from lbservice.registry.states import GOOD_STATES, STANDBY, State

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from lbservice.errors import BadInput
+from lbservice.base.errors import BadInput
 from lbservice.store.records import Record, checked
 
 MAX_EVENTS = 100_000

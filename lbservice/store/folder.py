@@ -7,9 +7,9 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
+from lbservice.base.errors import BadInput
+from lbservice.base.text import describe_os_error
 from lbservice.config.files import read_token
-from lbservice.errors import BadInput
-from lbservice.text import describe_os_error
 
 TOKEN_FILE = "admin-token"
 CONTACT_FILE = "admin.json"

@@ -4,7 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 
-from lbservice.clock import WallClock
+from lbservice.base.clock import WallClock
 from lbservice.registry.events import Event, Kind
 from lbservice.store.records import Record
 from lbservice.store.store import Store

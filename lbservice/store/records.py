@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
-from lbservice.address import Address, parse_address
-from lbservice.clock import WallClock
+from lbservice.base.address import Address, parse_address
+from lbservice.base.clock import WallClock
 from lbservice.registry.server import Drain
 
 

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
-from lbservice.clock import Alarm, Clock, WallClock, within
-from lbservice.errors import Unavailable
-from lbservice.logs import Log
+from lbservice.base.clock import Alarm, Clock, WallClock, within
+from lbservice.base.errors import Unavailable
+from lbservice.base.log import Log
+from lbservice.base.workers import Workers
 from lbservice.store.database import Database, Saved
 from lbservice.store.records import Record
-from lbservice.store.vault import Vault
-from lbservice.workers import Workers
+from lbservice.store.recovery import RecoveringDatabase
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class Store:
         self._clock = clock
         self._wall = wall
         self._worker = worker
-        self._vault = Vault(path)
+        self._database = RecoveringDatabase(path)
         self._saved: Saved = {}
         self._unwritten_keys: set[tuple[str, str]] = set()
         self._unwritten: deque[Record] = deque(maxlen=_MOST_UNWRITTEN)
@@ -57,7 +57,7 @@ class Store:
     def load(self) -> None:
         """Blocks. Call it before the reactor runs, so that drains are known before the first accept."""
         try:
-            found = self._vault.load(lambda db: (db.saved(), db.last_id(), db.runs(_MOST_RUNS)))
+            found = self._database.load(lambda db: (db.saved(), db.last_id(), db.runs(_MOST_RUNS)))
             self._saved, self.last_id, self._earlier_runs = found
         except Unavailable as error:
             self._note_problem(str(error))
@@ -70,7 +70,7 @@ class Store:
         self._closed = True
         self._soon.clear()
         self._heartbeat.clear()
-        self._worker.run(self._vault.close)
+        self._worker.run(self._database.close)
 
     @property
     def is_working(self) -> bool:
@@ -135,7 +135,7 @@ class Store:
             self._note_replacement()
             answer.callback([] if isinstance(result, Failure) else result)
 
-        self._worker.run(self._vault.use, query).addBoth(done)
+        self._worker.run(self._database.use, query).addBoth(done)
         try:
             return await within(self._clock, _READ_TIMEOUT, answer)
         except TimeoutError:
@@ -150,7 +150,7 @@ class Store:
         events, waiters, run = list(self._unwritten), self._waiters, self.runs[-1]
         self._unwritten_keys, self._waiters = set(), []
         self._unwritten.clear()
-        writing = self._worker.run(self._vault.use, lambda db: db.write(values, events, run))
+        writing = self._worker.run(self._database.use, lambda db: db.write(values, events, run))
         writing.addBoth(self._written, values, events, waiters)
 
     def _written(
@@ -184,9 +184,9 @@ class Store:
             _log.info("The store works again")
 
     def _note_replacement(self) -> None:
-        if self._vault.set_aside and not self._replaced:
+        if self._database.set_aside and not self._replaced:
             self._replaced = (
-                f"the store was corrupt; it is kept as {self._vault.set_aside}, and a new one is in use"
+                f"the store was corrupt; it is kept as {self._database.set_aside}, and a new one is in use"
             )
             _log.warning(self._replaced)
             self._unwritten_keys.update(self._saved)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from lbservice.address import Address
+from lbservice.base.address import Address
 from lbservice.cli.toy_server import NOT_READY
 from tests.support import needs
 from tests.support.namespace import private_network

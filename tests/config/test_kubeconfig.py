@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lbservice.address import Address
+from lbservice.base.address import Address
+from lbservice.base.errors import BadInput
 from lbservice.config.credentials import load_credentials
 from lbservice.config.kubeconfig import parse_kubeconfig
 from lbservice.config.settings import CheckSettings, PoolSettings
-from lbservice.errors import BadInput
 from tests.support.kubeconfigs import write_kubeconfig
 
 TEXT = """\

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from lbservice.address import Address
+from lbservice.base.address import Address
+from lbservice.base.errors import BadInput
+from lbservice.config.configuration import Configuration
 from lbservice.config.flags import Flags
-from lbservice.config.load import Source
-from lbservice.configuration import Configuration
-from lbservice.errors import BadInput
+from lbservice.config.load import SettingsLoader
 
 CLEAN = """\
 state_dir = "state"
@@ -30,7 +30,7 @@ def load(tmp_path):
     def read(content, **environment):
         path = tmp_path / "lbservice.toml"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return Source(path, Path("/")).load(environment)
+        return SettingsLoader(path, Path("/")).load(environment)
 
     return read
 
@@ -184,4 +184,4 @@ def test_bad_credential_files_are_named(setting, message, tmp_path, pki):
     setting = setting.format(one=pki.issue("a"), other=pki.issue("b"), ca=pki.ca)
     path.write_text(f"[pools.api]\nservers = 'a:1'\n{setting}")
     with pytest.raises(BadInput, match=message):
-        Configuration.read(Source(path, tmp_path))
+        Configuration.read(SettingsLoader(path, tmp_path))

@@ -9,14 +9,14 @@ import pytest
 import pytest_twisted
 from twisted.internet import reactor
 
+from lbservice.base.clock import within
+from lbservice.base.outcome import Fault
 from lbservice.cli.oneshot import Network
-from lbservice.clock import within
 from lbservice.config.credentials import load_credentials
 from lbservice.config.settings import CheckSettings, PoolSettings
 from lbservice.discovery import watch
 from lbservice.discovery.asker import Asker
 from lbservice.discovery.kubernetes import ENDPOINTS, SLICES
-from lbservice.outcome import Fault
 from tests.support.kubeconfigs import write_kubeconfig
 from tests.support.servers import FakeServer, free_address
 from tests.support.service import QUICK

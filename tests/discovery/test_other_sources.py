@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from lbservice.address import Address
+from lbservice.base.address import Address
+from lbservice.base.errors import BadInput
 from lbservice.discovery.etcd import servers_in_members
 from lbservice.discovery.file import FileReader, parse_server_file
-from lbservice.errors import BadInput
 from tests.support import needs
 from tests.support.kubeconfigs import write_kubeconfig
 from tests.support.servers import ask_once, free_address

@@ -10,14 +10,14 @@ import pytest_twisted
 from cryptography import x509
 from twisted.internet import reactor
 
-from lbservice.address import Address
+from lbservice.base.address import Address
+from lbservice.base.clock import within
+from lbservice.base.outcome import Fault, Finding, Outcome
 from lbservice.cli.oneshot import Network
 from lbservice.cli.toy_server import NOT_READY, SHUTTING_DOWN
-from lbservice.clock import within
 from lbservice.config.credentials import load_credentials
 from lbservice.config.settings import CheckSettings, PoolSettings
-from lbservice.outcome import Fault, Finding, Outcome
-from lbservice.pool import make_probe
+from lbservice.health.probes import make_probe
 from tests.support.pki import Pki
 from tests.support.servers import free_address, read_all
 

@@ -1,10 +1,10 @@
 import pytest
 from twisted.internet.defer import Deferred
 
-from lbservice.address import Address
+from lbservice.base.address import Address
+from lbservice.base.outcome import Fault, Outcome
 from lbservice.net.resolver import Resolver
 from lbservice.net.sockets import reaches
-from lbservice.outcome import Fault, Outcome
 from tests.support.world import FakeClock
 
 

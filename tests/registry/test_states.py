@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from lbservice.outcome import Fault, Finding, Outcome
+from lbservice.base.outcome import Fault, Finding, Outcome
 from lbservice.registry.registry import Registry
 from lbservice.registry.roster import Status
 from lbservice.registry.server import Policy, Rules

@@ -10,7 +10,7 @@ from contextlib import suppress
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from lbservice.errors import NotFound, Refused
+from lbservice.base.errors import NotFound, Refused
 from lbservice.registry.events import Kind, Reason
 from lbservice.registry.server import Policy, Rules
 from lbservice.registry.states import ACTIVE

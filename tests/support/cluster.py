@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from lbservice.address import Address
+from lbservice.base.address import Address
 from tests.support import needs
 from tests.support.kubeconfigs import write_kubeconfig
 from tests.support.pki import Pki

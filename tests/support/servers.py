@@ -10,7 +10,7 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from lbservice.address import Address
+from lbservice.base.address import Address
 from lbservice.cli.toy_server import Handler, ToyServer
 
 DISABLED = (503, "apiserver disabled")

@@ -5,12 +5,11 @@ import itertools
 import random
 from enum import Enum
 
-from lbservice.address import Address
-from lbservice.clock import StallDetector, sleep
-from lbservice.driver import Driver
+from lbservice.base.address import Address
+from lbservice.base.clock import StallDetector, sleep
+from lbservice.base.outcome import Fault, Finding, Outcome
 from lbservice.health.agent import Agents, Plan, Surroundings
 from lbservice.net.dial import Pending, connect
-from lbservice.outcome import Fault, Finding, Outcome
 from lbservice.proxy.capacity import Descriptors
 from lbservice.proxy.factory import Limits, ProxyFactory
 from lbservice.proxy.race import Track
@@ -19,6 +18,7 @@ from lbservice.proxy.stats import DialStats
 from lbservice.registry.events import Kind
 from lbservice.registry.registry import Registry
 from lbservice.registry.server import Drain, Rules
+from lbservice.service.driver import Driver
 
 A, B, C, D, E = ADDRESSES = [Address(f"{name}.invalid", 6443) for name in "abcde"]
 LATENCY = 0.002

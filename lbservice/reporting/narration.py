@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 
-from lbservice.address import Address
-from lbservice.logs import Log
+from lbservice.base.address import Address
+from lbservice.base.clock import Alarm, Clock
+from lbservice.base.log import Log
+from lbservice.base.text import span
 from lbservice.proxy.factory import Connection
 from lbservice.registry.events import Event, Kind, Reason
 from lbservice.registry.states import FAILED, State
-from lbservice.text import span
 
 _MOST_LISTED = 100
 
@@ -69,3 +70,32 @@ def log_connection(log: Log, connection: Connection, why: str, now: float) -> No
         bytes_from_server=received,
         reason=why,
     )
+
+
+class RefusalDigest:
+    """Logs the first refused client at once, and after it one summary for each period."""
+
+    PERIOD = 10.0
+
+    def __init__(self, clock: Clock, log: Log) -> None:
+        self._log = log
+        self._alarm = Alarm(clock, self._summarise)
+        self._count = 0
+        self._cause = ""
+
+    def note(self, cause: str) -> None:
+        if self._alarm.is_set:
+            self._count, self._cause = self._count + 1, cause
+        else:
+            self._log.warning(f"Refused a client: {cause}", count=1)
+            self._alarm.set(self.PERIOD)
+
+    def stop(self) -> None:
+        self._summarise()
+        self._alarm.clear()
+
+    def _summarise(self) -> None:
+        if count := self._count:
+            self._log.warning(f"Refused {count} more within {span(self.PERIOD)}: {self._cause}", count=count)
+            self._count = 0
+            self._alarm.set(self.PERIOD)

@@ -8,26 +8,26 @@ from dataclasses import replace
 
 from twisted.internet.defer import DeferredLock
 
-from lbservice.clock import Reactor, StallDetector, WallClock, sleep, within
-from lbservice.config.load import Source
+from lbservice.base.clock import Reactor, StallDetector, WallClock, sleep, within
+from lbservice.base.errors import BadInput, NotFound, Refused, Unavailable, UserError
+from lbservice.base.log import Log
+from lbservice.base.text import quoted
+from lbservice.base.workers import Workers
+from lbservice.config.configuration import Configuration
+from lbservice.config.load import SettingsLoader
 from lbservice.config.settings import LogSettings, Settings
-from lbservice.configuration import Configuration
-from lbservice.errors import BadInput, NotFound, Refused, Unavailable, UserError
-from lbservice.logs import Log
 from lbservice.net.poller import Poller, ReactorPoller
 from lbservice.net.resolver import Resolver, look_up
-from lbservice.pool import Pool, Shared
-from lbservice.ports import Ports
 from lbservice.proxy.capacity import Descriptors
 from lbservice.proxy.factory import ProxyFactory
 from lbservice.proxy.listener import Listener
 from lbservice.proxy.plain_relay import PlainRelay
+from lbservice.proxy.ports import Ports
 from lbservice.proxy.relay import Relay
+from lbservice.service.pool import Pool, Shared
 from lbservice.store.folder import DATABASE_FILE, StateFolder
 from lbservice.store.history import History
 from lbservice.store.store import Store
-from lbservice.text import quoted
-from lbservice.workers import Workers
 
 if sys.platform == "linux":
     from lbservice.proxy.fast_relay import FastRelay
@@ -41,7 +41,7 @@ class Balancer:
     def __init__(
         self,
         reactor: Reactor,
-        source: Source,
+        source: SettingsLoader,
         configuration: Configuration,
         ports: Ports,
         folder: StateFolder,

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from lbservice.admin.secrets import AdminSecrets, load_admin_secrets
+from lbservice.config.admin_secrets import AdminSecrets, load_admin_secrets
 from lbservice.config.credentials import Credentials, load_credentials
-from lbservice.config.load import Source
+from lbservice.config.load import SettingsLoader
 from lbservice.config.settings import PoolSettings, Settings
 
 
@@ -17,7 +17,7 @@ class Configuration:
 
     @classmethod
     def read(
-        cls, source: Source, running: Mapping[str, tuple[PoolSettings, Credentials]] | None = None
+        cls, source: SettingsLoader, running: Mapping[str, tuple[PoolSettings, Credentials]] | None = None
     ) -> "Configuration":
         """Blocks."""
         settings = source.load()

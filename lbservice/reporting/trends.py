@@ -5,8 +5,8 @@ from array import array
 from collections import Counter
 from collections.abc import Mapping
 
-from lbservice.address import Address
-from lbservice.clock import Alarm, Clock
+from lbservice.base.address import Address
+from lbservice.base.clock import Alarm, Clock
 from lbservice.registry.events import Event, Kind
 from lbservice.registry.server import Server
 

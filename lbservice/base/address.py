@@ -5,8 +5,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from lbservice.errors import BadInput
-from lbservice.text import quoted
+from lbservice.base.errors import BadInput
+from lbservice.base.text import quoted
 
 _SCHEME_PORTS = {"http": 80, "https": 443}
 _LABEL = re.compile(r"[a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9_])?")

@@ -6,8 +6,8 @@ from collections.abc import MutableMapping
 from contextlib import suppress
 from pathlib import Path
 
-from lbservice.clock import Alarm, Clock
-from lbservice.errors import BadInput
+from lbservice.base.clock import Alarm, Clock
+from lbservice.base.errors import BadInput
 
 _FIRST_PASSED_FD = 3
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lbservice.address import Address
+from lbservice.base.address import Address
+from lbservice.base.errors import BadInput
+from lbservice.base.text import quoted
 from lbservice.config import values
 from lbservice.config.fields import Fields, parse_json
-from lbservice.errors import BadInput
-from lbservice.text import quoted
 
 _KEYS = ["server", "timeout", "over", "reason", "by"]
 

@@ -9,7 +9,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from twisted.internet.defer import Deferred
 
-from lbservice.address import Address, parse_address
+from lbservice.base.address import Address, parse_address
+from lbservice.base.errors import BadInput
+from lbservice.base.outcome import Fault
+from lbservice.base.text import printable
 from lbservice.config import load, pools, values
 from lbservice.config.fields import Fields, parse_json
 from lbservice.config.files import decode_text
@@ -17,14 +20,11 @@ from lbservice.config.kubeconfig import parse_kubeconfig
 from lbservice.discovery.asker import MALFORMED
 from lbservice.discovery.etcd import servers_in_members
 from lbservice.discovery.file import parse_server_file
-from lbservice.discovery.fleet import parse_order
 from lbservice.discovery.kubernetes import servers_in_endpoints, servers_in_slices
-from lbservice.errors import BadInput
+from lbservice.fleet.orders import parse_order
 from lbservice.health.probes import read_answer
 from lbservice.net.http import Response
 from lbservice.net.tunnel import OutboundProxy, parse_proxy_url
-from lbservice.outcome import Fault
-from lbservice.text import printable
 
 thorough = settings(max_examples=300)
 fragments = st.sampled_from(

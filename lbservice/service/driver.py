@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from lbservice.address import Address
-from lbservice.clock import Alarm, Clock
+from lbservice.base.address import Address
+from lbservice.base.clock import Alarm, Clock
 from lbservice.registry.registry import Registry
 
 

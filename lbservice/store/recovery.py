@@ -6,13 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from lbservice.errors import Unavailable
+from lbservice.base.errors import Unavailable
 from lbservice.store.database import Database, TooNew, is_corruption
 
 T = TypeVar("T")
 
 
-class Vault:
+class RecoveringDatabase:
     """Every call blocks, and comes from one thread at a time."""
 
     def __init__(self, path: Path) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lbservice.address import Address
+from lbservice.base.address import Address
+from lbservice.base.errors import BadInput
 from lbservice.config.load import overlap
 from lbservice.config.settings import PoolSettings
-from lbservice.errors import BadInput
 from lbservice.proxy.factory import ProxyFactory
 from lbservice.proxy.listener import Listener, bind, bound_address, prepare
 

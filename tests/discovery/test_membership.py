@@ -3,9 +3,9 @@
 import json
 from dataclasses import replace
 
-from lbservice.address import Address
-from lbservice.clock import WallClock
-from lbservice.membership import Membership, Seed
+from lbservice.base.address import Address
+from lbservice.base.clock import WallClock
+from lbservice.discovery.membership import Membership, Seed
 from tests.support.world import A, B, C, D, FakeClock
 
 DISCOVERING = Seed((A,), None, "kubernetes", keeps_dropped=True, default_source="kubeconfig")
@@ -13,14 +13,14 @@ DISCOVERING = Seed((A,), None, "kubernetes", keeps_dropped=True, default_source=
 
 class Node:
     def __init__(self, seed=DISCOVERING):
-        self.clock, self._shelf, self.members = FakeClock(), {}, None
+        self.clock, self._saved, self.members = FakeClock(), {}, None
         self.restart(seed)
 
     def saved(self, pool, key):
-        return json.loads(self._shelf.get(key, "null"))
+        return json.loads(self._saved.get(key, "null"))
 
     def save_soon(self, pool, key, value):
-        self._shelf[key] = json.dumps(value)
+        self._saved[key] = json.dumps(value)
 
     def restart(self, seed=DISCOVERING):
         if self.members:

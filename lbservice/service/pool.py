@@ -4,21 +4,21 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from twisted.internet.defer import CancelledError, Deferred, DeferredLock
+from twisted.internet.defer import DeferredLock
 
-from lbservice.address import Address
-from lbservice.clock import Reactor, StallDetector, WallClock
-from lbservice.config.credentials import Credentials
+from lbservice.base.address import Address
+from lbservice.base.clock import Reactor, StallDetector, WallClock
+from lbservice.base.log import Log
+from lbservice.base.workers import Workers
+from lbservice.config.credential_watch import CredentialWatch
+from lbservice.config.credentials import Credentials, connection_inputs
 from lbservice.config.settings import PoolSettings
-from lbservice.credential_watch import CredentialWatch
-from lbservice.discovery.fleet import FleetOrder
-from lbservice.discovery.sources import FleetSource, ListSource, Means, Source
-from lbservice.driver import Driver
+from lbservice.discovery.membership import Membership
+from lbservice.discovery.pool_discovery import PoolDiscovery
+from lbservice.discovery.sources import Source, SourceContext
+from lbservice.fleet.member import FleetMember
 from lbservice.health.agent import Agents, Plan, Surroundings
-from lbservice.health.probes import NetworkProbe
-from lbservice.logs import Log, RefusalDigest
-from lbservice.membership import Membership, Seed, offer_unless_own
-from lbservice.narration import describe_list, log_connection, log_event
+from lbservice.health.probes import make_probe
 from lbservice.net.channel import Connector
 from lbservice.net.dial import Dialer
 from lbservice.net.http import HttpClient
@@ -30,15 +30,15 @@ from lbservice.proxy.factory import Connection, Limits, ProxyFactory
 from lbservice.proxy.race import Track
 from lbservice.proxy.relay import Relay
 from lbservice.proxy.stats import DialStats
-from lbservice.registry.drains import merge
 from lbservice.registry.events import Event
 from lbservice.registry.registry import Registry
-from lbservice.registry.server import Drain, Policy, Rules
+from lbservice.registry.server import Policy, Rules
+from lbservice.reporting.narration import RefusalDigest, describe_list, log_connection, log_event
+from lbservice.reporting.trends import Trends
+from lbservice.service.driver import Driver
 from lbservice.store.history import History
-from lbservice.store.records import dump_drains, load_drains
+from lbservice.store.records import load_drains
 from lbservice.store.store import Store
-from lbservice.trends import Trends
-from lbservice.workers import Workers
 
 _WAIT_FOR_FIRST_LIST = 3.0
 
@@ -61,14 +61,6 @@ class Shared:
     history: History
 
 
-def make_probe(
-    connector: Connector, pool: PoolSettings, credentials: Credentials, server: Address
-) -> NetworkProbe:
-    path = pool.check.path if credentials.check_type in ("http", "https") else None
-    preamble = local_header(pool.proxy_protocol)
-    return NetworkProbe(connector, server, credentials.check_access, path, pool.check.port, preamble)
-
-
 class Pool:
     """``configure`` starts it, and later changes only what the new settings concern."""
 
@@ -81,7 +73,6 @@ class Pool:
         self.shared = shared
         self.log = Log(name)
         self.listening: Sequence[Address] = ()
-        self.sources: dict[str, Source] = {}
         # Held by an operator's change, and by a reload.
         self.change_lock = DeferredLock()
         self.trends = Trends(reactor)
@@ -99,10 +90,12 @@ class Pool:
         self._agents = Agents(
             Surroundings(reactor, self.registry, shared.stalls, random.random, self._note_check)
         )
+        context = SourceContext(reactor, self.log, self, shared.files, shared.lookups)
+        self._discovery = PoolDiscovery(context, self.membership, self._dialer)
+        self._fleet = FleetMember(context, self.registry, shared.store, shared.wall)
         # What each running part was started with, to tell whether a change concerns it.
         self._built_from: dict[str, object] = {}
         self._check_warnings: dict[Address, str | None] = {}
-        self._offering: Deferred[None] | None = None
         self._announced: str | None = None
 
         self.driver.start(self.registry, self.factory, self._follow_registry)
@@ -131,8 +124,6 @@ class Pool:
         self.registry.set_rules(
             Rules(Policy(settings.policy), check.rise, check.fall, settings.drain_timeout), now
         )
-        if not settings.fleet:
-            self._obey_fleet([])
         self.credential_watch.follow(settings, credentials)
         self._use_credentials(credentials)
         if self._changed("listening", tuple(listening)):
@@ -143,17 +134,19 @@ class Pool:
         if is_new and not self.registry.servers:
             self.factory.track.patient_until = now + _WAIT_FOR_FIRST_LIST
 
+    @property
+    def sources(self) -> list[Source]:
+        return [source for source in (self._discovery.source, self._fleet.source) if source]
+
     def log_connections(self, enabled: bool) -> None:
         self.factory.on_end = self._log_connection if enabled else None
 
     def stop(self, why: str) -> None:
         self.driver.stop()
-        self._withdraw_offer()
         self.factory.stop(why)
-        for part in (self._agents, self.membership, self.credential_watch, self.trends, self._refusals):
+        for part in (self._agents, self._discovery, self._fleet, self.credential_watch, self.trends):
             part.stop()
-        for source in self.sources.values():
-            source.stop()
+        self._refusals.stop()
         self.shared.descriptors.reserve(self.name, 0)
 
     # What discovery needs to know
@@ -184,52 +177,15 @@ class Pool:
         if self._changed("warnings", credentials.warnings):
             for warning in credentials.warnings:
                 self.log.warning(warning)
-        self.membership.configure(Seed.of(settings, credentials))
-        if credentials.kubeconfig_server is not None:
-            self.offer_default(credentials.kubeconfig_server)
-        reach = (
-            credentials,
-            settings.check,
-            settings.proxy,
-            settings.proxy_protocol,
-            settings.discovery.name,
-        )
-        if self._changed("checks", reach):
+        self._fleet.configure(settings, credentials)
+        self._discovery.configure(settings, credentials)
+        if self._changed("checks", connection_inputs(settings, credentials)):
             plan = Plan(
                 lambda server: make_probe(self._connector, settings, credentials, server),
                 settings.check.interval,
                 settings.check.timeout,
             )
             self._agents.adopt(plan, self.registry.servers)
-        self._start_sources(reach)
-
-    def offer_default(self, address: Address) -> None:
-        self._withdraw_offer()
-        self._offering = Deferred.fromCoroutine(offer_unless_own(self.membership, self._dialer, address))
-        self._offering.addErrback(lambda failure: failure.trap(CancelledError))
-
-    def _withdraw_offer(self) -> None:
-        if self._offering is not None:
-            self._offering.cancel()
-
-    def _start_sources(self, reach: object) -> None:
-        settings, shared, waiting = self.settings, self.shared, self.credentials.waiting
-        means = Means(shared.reactor, self.log, self, shared.files, shared.lookups)
-        # A change of the configured servers discards the saved list, so discovery must answer again.
-        if self._changed("list", (reach, settings.discovery, settings.servers, settings.default)):
-            self._stop_source("list")
-            if settings.discovery.can_start(waiting):
-                uses_tls = self.credentials.access.tls is not None
-                offer = None if settings.kubeconfig else self.offer_default
-                self.sources["list"] = ListSource(means, settings.discovery, uses_tls, self.membership, offer)
-        if self._changed("fleet", (reach, settings.fleet)):
-            self._stop_source("fleet")
-            if settings.fleet and not waiting:
-                self.sources["fleet"] = FleetSource(means, settings.fleet, self._obey_fleet)
-
-    def _stop_source(self, key: str) -> None:
-        if source := self.sources.pop(key, None):
-            source.stop()
 
     def _apply_members(self, why: str, actor: str | None) -> None:
         members = self.membership
@@ -242,26 +198,6 @@ class Pool:
             self._announced = description
             self.log.info(f"Updated load balancer {self.name} server addresses -> {description}")
 
-    def _obey_fleet(self, orders: list[FleetOrder]) -> None:
-        now = self.shared.reactor.seconds()
-        drains: dict[Address, Drain] = {}
-        for order in orders:
-            timeout = (
-                max(self.settings.drain_timeout, order.over or 0) if order.timeout is None else order.timeout
-            )
-            over = timeout if order.over is None else min(order.over, timeout)
-            actor = f"fleet ({order.by})" if order.by else "fleet"
-            drain = Drain(
-                now, now + timeout, over, order.reason, actor, fleet=True, phase=1 - random.random()
-            )
-            drains[order.server] = merge(drains.get(order.server), drain)
-        before = self.registry.drains.fleet
-        self.registry.set_fleet_drains(drains, now)
-        if self.registry.drains.fleet != before:
-            self.shared.store.save_soon(
-                self.name, "fleet", dump_drains(self.registry.drains.fleet, self.shared.wall)
-            )
-
     def _follow_registry(self) -> None:
         servers = self.registry.servers
         self._agents.follow(servers)
@@ -270,7 +206,7 @@ class Pool:
             for address in [address for address in table if address not in servers]:
                 del table[address]
         self.shared.descriptors.reserve(self.name, len(servers))
-        for source in self.sources.values():
+        for source in self.sources:
             source.review()
 
     def _publish(self, event: Event) -> None:

@@ -1,4 +1,4 @@
-"""The log: one line for each fact, as text or JSON, written without ever holding up the reactor."""
+"""Writes the log as text or JSON, without ever holding up the reactor."""
 
 import json
 import queue
@@ -8,73 +8,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from twisted.logger import ILogObserver, Logger, LogLevel, formatEvent
+from twisted.logger import ILogObserver, LogLevel, formatEvent
 from zope.interface import implementer
 
-from lbservice.clock import Alarm, Clock
+from lbservice.base.log import LONGEST_LINE
+from lbservice.base.text import printable, rfc3339
 from lbservice.config.settings import LogSettings
-from lbservice.text import printable, rfc3339, span
 
 _RANKS = {"debug": 0, "info": 1, "warn": 2, "warning": 2, "error": 3, "critical": 3}
 _NAMES = ("debug", "info", "warning", "error")
-_LONGEST_LINE = 4000
 _MOST_QUEUED = 10_000
-
-_logger = Logger("lbservice")
-
-
-class Log:
-    """Messages are data, never format strings. Keywords become fields in JSON."""
-
-    def __init__(self, pool: str | None = None) -> None:
-        self._pool = pool
-
-    def debug(self, message: str, **fields: object) -> None:
-        self._emit(LogLevel.debug, message, fields)
-
-    def info(self, message: str, **fields: object) -> None:
-        self._emit(LogLevel.info, message, fields)
-
-    def warning(self, message: str, **fields: object) -> None:
-        self._emit(LogLevel.warn, message, fields)
-
-    def error(self, message: str, **fields: object) -> None:
-        self._emit(LogLevel.error, message, fields)
-
-    def _emit(self, level: Any, message: str, fields: dict[str, object]) -> None:
-        line = printable(message, _LONGEST_LINE)
-        if self._pool is not None:
-            line, fields = f"{line} [pool: {self._pool}]", {"pool": self._pool, **fields}
-        _logger.emit(level, "{line}", line=line, fields=fields)
-
-
-class RefusalDigest:
-    """Logs the first refused client at once, and after it one summary for each period."""
-
-    PERIOD = 10.0
-
-    def __init__(self, clock: Clock, log: Log) -> None:
-        self._log = log
-        self._alarm = Alarm(clock, self._summarise)
-        self._count = 0
-        self._cause = ""
-
-    def note(self, cause: str) -> None:
-        if self._alarm.is_set:
-            self._count, self._cause = self._count + 1, cause
-        else:
-            self._log.warning(f"Refused a client: {cause}", count=1)
-            self._alarm.set(self.PERIOD)
-
-    def stop(self) -> None:
-        self._summarise()
-        self._alarm.clear()
-
-    def _summarise(self) -> None:
-        if count := self._count:
-            self._log.warning(f"Refused {count} more within {span(self.PERIOD)}: {self._cause}", count=count)
-            self._count = 0
-            self._alarm.set(self.PERIOD)
 
 
 @implementer(ILogObserver)
@@ -107,7 +50,7 @@ class LogWriter:
         fields = {key: value for key, value in event.get("fields", {}).items() if value is not None}
         if failure := event.get("log_failure"):
             fields["traceback"] = failure.getTraceback()
-        message = event.get("line") or printable(formatEvent(event), _LONGEST_LINE)
+        message = event.get("line") or printable(formatEvent(event), LONGEST_LINE)
         try:
             if self._dropped:
                 notice = f"Dropped {self._dropped} log lines, because the log's reader was not keeping up"

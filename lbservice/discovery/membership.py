@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from lbservice.address import Address, parse_address
-from lbservice.clock import Alarm, Clock, WallClock
+from lbservice.base.address import Address, parse_address
+from lbservice.base.clock import Alarm, Clock, WallClock
+from lbservice.base.outcome import Fault
 from lbservice.config.credentials import Credentials
 from lbservice.config.settings import PoolSettings
 from lbservice.net.dial import Dialer
-from lbservice.outcome import Fault
 
 REMOVAL_DELAY = 3.0
 KEEP_DROPPED = 16
@@ -18,7 +18,7 @@ KEEP_DROPPED_FOR = 7 * 86400.0
 SETTINGS, API = "settings", "the API"
 
 
-class Shelf(Protocol):
+class SavedValues(Protocol):
     def saved(self, pool: str, key: str) -> Any: ...
     def save_soon(self, pool: str, key: str, value: Any) -> None: ...
 
@@ -60,13 +60,13 @@ class Membership:
         pool: str,
         clock: Clock,
         wall: WallClock,
-        shelf: Shelf,
+        saved: SavedValues,
         on_change: Callable[[str, str | None], None],
     ) -> None:
         self._pool = pool
         self._clock = clock
         self._wall = wall
-        self._shelf = shelf
+        self._saved = saved
         self._on_change = on_change
         self._alarm = Alarm(clock, self._expire)
         self._seed: Seed | None = None
@@ -106,10 +106,10 @@ class Membership:
         if old == seed:
             return
         for key in ("list", "default"):
-            record = self._shelf.saved(self._pool, key)
+            record = self._saved.saved(self._pool, key)
             if record and record["settings"] != seed.fingerprint:
-                self._shelf.save_soon(self._pool, key, None)
-        record = self._shelf.saved(self._pool, "list")
+                self._saved.save_soon(self._pool, key, None)
+        record = self._saved.saved(self._pool, "list")
         self._owner = record["owner"] if record else SETTINGS
         self.listed = [parse_address(a) for a in record["servers"]] if record else list(seed.servers)
         self._dropped = {parse_address(a): when for a, when in record["dropped"]} if record else {}
@@ -150,7 +150,7 @@ class Membership:
         if self._seed is None or self._seed.default_source is None:
             return
         source, before = self._seed.default_source, self.default
-        self._shelf.save_soon(self._pool, f"{source} default", str(address))
+        self._saved.save_soon(self._pool, f"{source} default", str(address))
         self._choose_default()
         if self.default != before:
             self._on_change(source, None)
@@ -180,7 +180,7 @@ class Membership:
             self._owner = f"{self._seed.discovery} discovery"
         self._forget_old()
         self._set_alarm()
-        self._shelf.save_soon(self._pool, "list", self.list_record(listed, self._owner))
+        self._saved.save_soon(self._pool, "list", self.list_record(listed, self._owner))
         if before != (self.listed, list(self._dropped)):
             self._on_change(self._owner, None)
 
@@ -200,12 +200,12 @@ class Membership:
     def _choose_default(self) -> None:
         assert self._seed is not None
         source = self._seed.default_source
-        if record := self._shelf.saved(self._pool, "default"):
+        if record := self._saved.saved(self._pool, "default"):
             text, self._default_origin = record["address"], API
         elif self._seed.default or source is None:
             text, self._default_origin = self._seed.default and str(self._seed.default), SETTINGS
         else:
-            text, self._default_origin = self._shelf.saved(self._pool, f"{source} default"), source
+            text, self._default_origin = self._saved.saved(self._pool, f"{source} default"), source
         self.default = parse_address(text) if text else None
 
 

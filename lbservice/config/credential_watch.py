@@ -5,11 +5,11 @@ from collections.abc import Callable
 from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
-from lbservice.clock import Alarm, Clock
+from lbservice.base.clock import Alarm, Clock
+from lbservice.base.log import Log
+from lbservice.base.workers import Workers
 from lbservice.config.credentials import Credentials, load_credentials, stamps_of
 from lbservice.config.settings import PoolSettings
-from lbservice.logs import Log
-from lbservice.workers import Workers
 
 _EVERY = 1.0
 

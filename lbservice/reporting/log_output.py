@@ -10,8 +10,8 @@ from typing import IO, Any
 
 from twisted.python.logfile import LogFile
 
-from lbservice.errors import BadInput
-from lbservice.text import describe_os_error
+from lbservice.base.errors import BadInput
+from lbservice.base.text import describe_os_error
 
 _ROTATE_AT = 10_000_000
 _ROTATED_FILES = 10

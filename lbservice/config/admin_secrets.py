@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from OpenSSL import SSL
 
+from lbservice.base.errors import BadInput
 from lbservice.config.credentials import blaming, read_pem
 from lbservice.config.files import read_token
 from lbservice.config.settings import AdminSettings
-from lbservice.errors import BadInput
 from lbservice.net.tls import use_key_pair
 
 

@@ -9,7 +9,7 @@ from twisted.internet.defer import Deferred
 from twisted.internet.threads import deferToThreadPool
 from twisted.python.threadpool import ThreadPool
 
-from lbservice.clock import Reactor
+from lbservice.base.clock import Reactor
 
 P = ParamSpec("P")
 T = TypeVar("T")

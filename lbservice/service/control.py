@@ -4,13 +4,13 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from lbservice.address import Address
+from lbservice.base.address import Address
+from lbservice.base.errors import BadInput, Refused, Unavailable
+from lbservice.base.text import span
 from lbservice.config.values import MAX_SERVERS
-from lbservice.errors import BadInput, Refused, Unavailable
-from lbservice.pool import Pool
 from lbservice.registry.server import Drain
+from lbservice.service.pool import Pool
 from lbservice.store.records import dump_drains
-from lbservice.text import span
 
 
 @dataclass(frozen=True, slots=True)

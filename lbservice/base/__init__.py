@@ -1,0 +1,1 @@
+"""Values and helpers with no policy."""

@@ -1,0 +1,1 @@
+"""Orders for every node, which travel through a Kubernetes ConfigMap."""

@@ -1,0 +1,1 @@
+"""What happened and why, as snapshots, log lines and series."""

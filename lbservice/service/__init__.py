@@ -1,0 +1,1 @@
+"""Wiring and lifetime: of a pool, and of the process."""
