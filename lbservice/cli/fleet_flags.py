@@ -1,17 +1,11 @@
-"""The flags of the ``--fleet`` commands. Every command loads this, so it imports nothing heavy."""
+"""The flags that go with ``--fleet``. Kept apart, so that a node's own commands need not load the rest."""
 
-from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Mapping
+from argparse import _ArgumentGroup
 
-
-def add(commands: Mapping[str, ArgumentParser], new_command: Callable[[str, str], ArgumentParser]) -> None:
-    for command in (commands["drain"], commands["undrain"]):
-        command.add_argument("--fleet", action="store_true", help="on every node, through the ConfigMap")
-        command.add_argument("--kubeconfig", metavar="FILE", help="for --fleet (default: as kubectl)")
-        command.add_argument("--context", metavar="NAME", help="for --fleet")
-        command.add_argument("--configmap", metavar="NAMESPACE/NAME", help="for --fleet")
+COMMANDS = ("drain", "undrain")
 
 
-def check(parser: ArgumentParser, arguments: Namespace) -> None:
-    if not arguments.fleet and any(vars(arguments).get(k) for k in ("kubeconfig", "context", "configmap")):
-        parser.error("--kubeconfig, --context and --configmap need --fleet")
+def add_flags(command: str, flags: _ArgumentGroup) -> None:
+    flags.add_argument("--kubeconfig", metavar="FILE", help="default: as kubectl")
+    flags.add_argument("--context", metavar="NAME", help="default: the kubeconfig's current one")
+    flags.add_argument("--configmap", metavar="NAMESPACE/NAME", help="the ConfigMap that holds the drains")
