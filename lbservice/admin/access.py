@@ -96,8 +96,12 @@ class AccessControl:
         return self._current()[1].token or self._own_token
 
     @property
+    def public_url(self) -> str:
+        return self._settings.public_url or ""
+
+    @property
     def prefix(self) -> str:
-        return urlsplit(self._settings.public_url or "").path
+        return urlsplit(self.public_url).path
 
     def check_host(self, request: Request) -> None:
         """Stops a page on another site from reading ours by rebinding its own name to loopback."""
@@ -107,12 +111,12 @@ class AccessControl:
             host = parse_address(request.header("Host") or "localhost", default_port=80).host
         except BadInput:
             host = ""
-        if not is_loopback(host) and (not host or host != urlsplit(self._settings.public_url or "").hostname):
+        if not is_loopback(host) and (not host or host != urlsplit(self.public_url).hostname):
             raise Denied("this site answers only to loopback names; behind a proxy, set admin.public_url")
 
     def check_origin(self, request: Request) -> None:
         origin = request.header("Origin").lower()
-        public = urlsplit(self._settings.public_url or "")
+        public = urlsplit(self.public_url)
         own = f"{'https' if request.isSecure() else 'http'}://{request.header('Host').lower()}"
         if origin and origin not in (own, public.netloc and f"{public.scheme}://{public.netloc}"):
             raise Denied("the request comes from another site; behind a proxy, set admin.public_url")
@@ -125,7 +129,7 @@ class AccessControl:
         return session if token and session.token_digest == _digest(token) else None
 
     def require_reader(self, request: Request) -> None:
-        if is_loopback(self._settings.listen.host) and not self._settings.public_url:
+        if is_loopback(self._settings.listen.host) and not self.public_url:
             return
         token = self._bearer(request)
         if not (
@@ -183,7 +187,7 @@ class AccessControl:
             value,
             path=self.prefix or "/",
             max_age=str(life),
-            secure=request.isSecure() or (self._settings.public_url or "").startswith("https:"),
+            secure=request.isSecure() or self.public_url.startswith("https:"),
             httpOnly=True,
             sameSite="strict",
         )

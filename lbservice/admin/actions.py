@@ -1,15 +1,12 @@
 """The changes that the pages offer: what each would do, and doing it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from lbservice.admin import explain
 from lbservice.admin.requests import DRAIN_KEYS, read_drain
 from lbservice.base.address import Address
-from lbservice.base.errors import Refused
 from lbservice.config import values
 from lbservice.config.fields import Fields
 from lbservice.service.control import Control
-from lbservice.service.pool import Pool
 
 FORM_KEYS = (*DRAIN_KEYS, "address")
 DONE = {
@@ -26,31 +23,25 @@ class Action:
     """``address`` is None for ``add``, and for a ``failback`` to the best server."""
 
     name: str
-    pool: Pool
+    control: Control
     address: Address | None
     fields: Fields
 
     def effect(self) -> str:
         """Raises what doing it would."""
-        registry, control = self.pool.registry, Control(self.pool)
+        control, address = self.control, self.address
         if self.name == "failback":
-            return explain.failback_effect(registry, registry.plan_failback(self.address), self._over())
-        if self.address is None:
-            control.check_list_is_ours()
-            return "Closes nothing. The server is checked first, and becomes good once its checks pass."
+            return control.preview_failback(address, self._over())
+        if address is None:
+            return control.preview_addition()
         if self.name == "undrain":
-            return explain.undrain_effect(registry.servers.get(self.address))
-        server = registry.find(self.address)
+            return control.preview_undrain(address)
         if self.name == "remove":
-            if not server.listed:
-                raise Refused(f"{self.address} is not in the list")
-            control.check_list([address for address in registry.listed if address != self.address])
-            return explain.removal_effect(registry, server)
-        drain = control.plan_drain(self.address, replace(read_drain(self.fields), force=True), "")
-        return explain.drain_effect(registry, server, drain, self.pool.shared.reactor.seconds())
+            return control.preview_removal(address)
+        return control.preview_drain(address, read_drain(self.fields))
 
     async def perform(self, actor: str) -> None:
-        control, address = Control(self.pool), self.address
+        control, address = self.control, self.address
         if self.name == "failback":
             control.failback(address, self._over(), actor)
         elif address is None:

@@ -1,4 +1,4 @@
-"""Prometheus metrics. They are read off the pools at each scrape, so a server's series end with it."""
+"""Prometheus metrics, from a snapshot taken at each scrape. So a server's series end when it leaves."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -7,12 +7,12 @@ from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from lbservice.admin import explain
 from lbservice.base.clock import sleep
 from lbservice.proxy.stats import DIAL_BUCKETS
 from lbservice.registry.roster import Status
-from lbservice.service.balancer import Balancer
-from lbservice.service.pool import Pool
+from lbservice.registry.states import State
+from lbservice.reporting.reader import ServiceReader
+from lbservice.reporting.snapshot import PoolCounters, PoolSnapshot
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _LONG_FAMILY = 100
@@ -46,32 +46,30 @@ FAMILIES: dict[str, tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], l
 Sample = tuple[str, list[str], float]
 
 
-def _pool_samples(pool: Pool) -> Iterator[Sample]:
-    name, registry, factory = pool.name, pool.registry, pool.factory
-    warnings = len(explain.pool_warnings(pool))
-    for address, server in registry.servers.items():
-        labels, trend, traffic = [name, str(address)], pool.trends.of(address), factory.traffic.get(address)
-        warnings += len(explain.server_warnings(pool, server))
+def _pool_samples(pool: PoolSnapshot, counters: PoolCounters) -> Iterator[Sample]:
+    name = pool.name
+    for server, counts in zip(pool.servers, counters.servers, strict=True):
+        labels = [name, server.address]
         yield "loadbalancer_server_connections", labels, server.connections
-        yield "loadbalancer_server_health", labels, server.state
-        yield "server_drained", labels, server.drain is not None
+        yield "loadbalancer_server_health", labels, State[str(server.state)]
+        yield "server_drained", labels, server.drained
         if server.certificate_expiry is not None:
             yield "server_certificate_expiry_timestamp_seconds", labels, server.certificate_expiry
-        yield from (("checks", [*labels, result], trend.checks[result]) for result in ("pass", "fail"))
-        yield from (("transitions", [*labels, to], n) for to, n in {"FAILED": 0, **trend.transitions}.items())
-        yield from (
-            ("closed_connections", [*labels, why], n) for why, n in {"failure": 0, **trend.closings}.items()
-        )
-        yield "bytes", [*labels, "to_server"], traffic.from_clients.bytes if traffic else 0
-        yield "bytes", [*labels, "to_client"], traffic.from_server.bytes if traffic else 0
-    yield "last_resort_dials", [name], factory.track.stats.last_resort
-    yield from (("refused_connections", [name, why], factory.refused[why]) for why in ("no server", "limit"))
-    yield from (("pool_status", [name, status.value], status is registry.status) for status in Status)
-    yield "pool_warnings", [name], warnings
-    if (tls := pool.credentials.access.tls) and tls.client_expiry is not None:
-        yield "client_certificate_expiry_timestamp_seconds", [name], tls.client_expiry
-    for source in pool.sources:
-        yield "source_up", [name, source.health.name], not source.health.failing
+        # The zeros are there so that an alert on a rate sees the first increase.
+        for family, counted in (
+            ("checks", {"pass": 0, "fail": 0, **counts.checks}),
+            ("transitions", {"FAILED": 0, **counts.transitions}),
+            ("closed_connections", {"failure": 0, **counts.closings}),
+            ("bytes", {"to_server": counts.bytes_to_server, "to_client": counts.bytes_to_client}),
+        ):
+            yield from ((family, [*labels, label], count) for label, count in counted.items())
+    yield "last_resort_dials", [name], counters.dials.last_resort
+    yield from (("refused_connections", [name, why], counters.refused[why]) for why in ("no server", "limit"))
+    yield from (("pool_status", [name, status.value], status is pool.status) for status in Status)
+    yield "pool_warnings", [name], len(pool.warnings) + sum(len(server.warnings) for server in pool.servers)
+    if pool.client_certificate_expiry is not None:
+        yield "client_certificate_expiry_timestamp_seconds", [name], pool.client_certificate_expiry
+    yield from (("source_up", [name, source.name], not source.failing) for source in pool.sources)
 
 
 class _OneFamily(Collector):
@@ -83,8 +81,8 @@ class _OneFamily(Collector):
 
 
 class Metrics:
-    def __init__(self, balancer: Balancer) -> None:
-        self._balancer = balancer
+    def __init__(self, service: ServiceReader) -> None:
+        self._service = service
         self._process = ProcessCollector(registry=None)
 
     async def render(self) -> bytes:
@@ -93,11 +91,11 @@ class Metrics:
         for family in [*self._collect(), *self._process.collect()]:
             parts.append(generate_latest(_OneFamily(family)))
             if len(family.samples) > _LONG_FAMILY:
-                await sleep(self._balancer.shared.reactor, 0)
+                await sleep(self._service.clock, 0)
         return b"".join(parts)
 
     def _collect(self) -> Iterator[Metric]:
-        balancer = self._balancer
+        process = self._service.process()
         families = {
             name: kind(f"lbservice_{name}", text, labels=labels)
             for name, (kind, labels, text) in FAMILIES.items()
@@ -108,15 +106,16 @@ class Metrics:
             labels=["name", "status"],
         )
         bounds = [*map(str, DIAL_BUCKETS), "+Inf"]
-        for pool in balancer.pools.values():
-            for name, labels, value in _pool_samples(pool):
+        for pool in self._service.pools():
+            counters = pool.counters()
+            for name, labels, value in _pool_samples(pool.snapshot(), counters):
                 families[name].add_metric(labels, float(value))
-            stats = pool.factory.track.stats
+            stats = counters.dials
             for status, durations in (("success", stats.succeeded), ("error", stats.failed)):
                 buckets = list(zip(bounds, map(float, accumulate(durations.counts)), strict=True))
                 dials.add_metric([pool.name, status], buckets, durations.total)
-        families["store_up"].add_metric([], balancer.shared.store.is_working)
-        families["reload_failed"].add_metric([], balancer.reload_problem is not None)
-        families["stalls"].add_metric([], balancer.shared.stalls.stalls)
+        families["store_up"].add_metric([], process.store_works)
+        families["reload_failed"].add_metric([], process.reload_failed)
+        families["stalls"].add_metric([], process.stalls)
         yield from families.values()
         yield dials

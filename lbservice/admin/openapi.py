@@ -4,11 +4,11 @@ import re
 from importlib.metadata import version
 from typing import Any
 
+import msgspec
+
+from lbservice.admin import documents
 from lbservice.config.values import LONGEST_REASON
 from lbservice.registry.events import Kind
-from lbservice.registry.roster import Status
-from lbservice.registry.server import Policy
-from lbservice.registry.states import State
 
 Schema = dict[str, Any]
 
@@ -17,9 +17,7 @@ _VERSION = version("lbservice")
 
 _TEXT, _FLAG, _COUNT = {"type": "string"}, {"type": "boolean"}, {"type": "integer"}
 _TIME = {"type": "string", "format": "date-time"}
-_SECONDS = {"type": "number", "description": "Seconds."}
 _DURATION = {"type": ["number", "string"], "description": 'Seconds, or such as "250ms" or "1m30s".'}
-_STATE = {"enum": [state.name for state in State]}
 _ERRORS = {
     400: "The request is malformed.",
     401: "A token is needed.",
@@ -35,69 +33,17 @@ def _object(required: dict[str, Any], optional: dict[str, Any] | None = None) ->
     return {"type": "object", "required": list(required), "properties": required | (optional or {})}
 
 
-def _list(items: Any) -> Schema:
-    return {"type": "array", "items": items}
-
-
-def _or_null(schema: Any) -> Schema:
-    return {"oneOf": [schema, {"type": "null"}]}
-
-
 def _ref(name: str) -> Schema:
     return {"$ref": f"#/components/schemas/{name}"}
 
 
-_DRAIN = {"since": _TIME, "deadline": _TIME, "over": _SECONDS, "reason": _TEXT, "actor": _TEXT}
-_SOURCE = {"name": _TEXT, "ok": _FLAG, "detail": _TEXT, "last_success": _or_null(_TIME)}
-_EVENT = {"id": _COUNT, "time": _TIME, "pool": _TEXT, "server": _TEXT, "kind": {"enum": list(Kind)}}
-_SCHEMAS = {
-    "Error": _object({"error": _TEXT}),
-    "Pools": _object({"pools": _list(_ref("Pool"))}),
-    "Pool": _object(
-        {
-            "name": _TEXT,
-            "node": _TEXT,
-            "listen": _list(_TEXT),
-            "policy": {"enum": list(Policy)},
-            "default": _or_null(_TEXT),
-            "status": {"enum": list(Status)},
-            "since": _TIME,
-            "summary": _TEXT,
-            "next": _object({"address": _or_null(_TEXT), "reason": _TEXT}),
-            "warnings": _list(_TEXT),
-            "sources": _list(
-                _object(_SOURCE | {"last_error": _or_null(_object({"time": _TIME, "detail": _TEXT}))})
-            ),
-            "absent_drains": _list(_TEXT),
-            "servers": _list(_ref("Server")),
-        }
-    ),
-    "Server": _object(
-        {
-            "address": _TEXT,
-            "state": _or_null(_STATE)
-            | {"description": "Null only in the answer to a change, once it is gone."},
-            "since": _or_null(_TIME),
-            "good": _FLAG,
-            "listed": _FLAG,
-            "default": _FLAG,
-            "source": _TEXT,
-            "connections": _COUNT,
-            "warnings": _list(_TEXT),
-            "drain": _or_null(_object(_DRAIN | {"fleet": _FLAG, "set_aside": _FLAG})),
-            "last_check": _or_null(
-                _object({"time": _TIME, "ok": _FLAG, "latency": _SECONDS, "detail": _TEXT})
-            ),
-            "certificate_expiry": _or_null(_TIME),
-        }
-    ),
-    "Event": _object(
-        _EVENT | {"reason": _TEXT, "detail": _TEXT},
-        {"from": _STATE, "to": _STATE, "count": _COUNT, "actor": _TEXT},
-    ),
-    "History": _object({"events": _list(_ref("Event")), "next": _or_null(_COUNT)}),
-    "LoginLink": _object({"url": _TEXT}),
-}
+def _schemas() -> Schema:
+    answers = [documents.Error, documents.Pools, documents.History, documents.LoginLink]
+    _, schemas = msgspec.json.schema_components(
+        answers, schema_hook=lambda _: _TIME, ref_template="#/components/schemas/{name}"
+    )
+    # The API calls a PoolSnapshot a Pool.
+    return dict(msgspec.json.decode(msgspec.json.encode(schemas).replace(b"Snapshot", b"")))
 
 
 def _json(schema: Any) -> Schema:
@@ -139,9 +85,13 @@ def _paths() -> dict[str, Schema]:
     return {
         "/api/pools": {"get": _read("Every pool.", _json(_ref("Pools")))},
         pool: {"get": _read("One pool.", _json(_ref("Pool")), 404)},
-        f"{pool}/servers": {"put": _change("Replace the list.", "Pool", _object({"servers": _list(_TEXT)}))},
+        f"{pool}/servers": {
+            "put": _change(
+                "Replace the list.", "Pool", _object({"servers": {"type": "array", "items": _TEXT}})
+            )
+        },
         f"{pool}/default": {
-            "put": _change("Set the default.", "Pool", _object({"address": _or_null(_TEXT)}))
+            "put": _change("Set the default.", "Pool", _object({"address": {"type": ["string", "null"]}}))
         },
         f"{pool}/failback": {"post": _change("Move every connection to the best server.", "Pool", over)},
         server: {"get": _read("One server.", _json(_ref("Server")), 400, 404)},
@@ -179,7 +129,7 @@ def describe_api(prefix: str) -> Schema:
         "security": [{}, {"token": []}],
         "paths": paths,
         "components": {
-            "schemas": _SCHEMAS,
+            "schemas": _schemas(),
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }

@@ -8,7 +8,6 @@ from typing import Any
 
 import jinja2
 
-from lbservice.admin import explain
 from lbservice.admin.charts import boxes
 from lbservice.base.clock import Clock, sleep
 from lbservice.base.text import plural, printable, rfc3339, span
@@ -50,7 +49,7 @@ class Renderer:
             lstrip_blocks=True,
             auto_reload=False,
         )
-        self._environment.globals.update(explain=explain, boxes=boxes, plural=plural)
+        self._environment.globals.update(boxes=boxes, plural=plural)
         self._environment.filters.update(
             span=span,
             age=lambda seconds: span(int(seconds)),

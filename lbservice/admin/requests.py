@@ -10,6 +10,7 @@ from twisted.python.failure import Failure
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from lbservice.admin.access import Denied, NeedsToken
+from lbservice.admin.documents import Error, answer
 from lbservice.admin.server import Request
 from lbservice.base.errors import BadInput, NotFound, Refused, Unavailable
 from lbservice.config import values
@@ -64,6 +65,10 @@ def shielded(change: Coroutine[Any, Any, T]) -> Deferred[T]:
     outer: Deferred[T] = Deferred()
     Deferred.fromCoroutine(change).chainDeferred(outer)
     return outer
+
+
+def answer_error(request: Request, failure: Failure) -> bytes:
+    return answer(request, Error(set_error_status(request, failure)))
 
 
 def set_error_status(request: Request, failure: Failure) -> str:

@@ -1,6 +1,7 @@
 """Puts the admin site together, and applies what holds for every request."""
 
 import socket
+from collections.abc import Mapping
 from typing import Any
 
 from twisted.protocols.tls import TLSMemoryBIOFactory
@@ -8,14 +9,19 @@ from twisted.python.failure import Failure
 from twisted.web.resource import Resource
 
 from lbservice.admin.access import AccessControl
-from lbservice.admin.api import Api, answer
+from lbservice.admin.api import Api
+from lbservice.admin.frame import Frame
 from lbservice.admin.pages import Pages
+from lbservice.admin.probes import Probes
 from lbservice.admin.rendering import Renderer
-from lbservice.admin.requests import set_error_status
+from lbservice.admin.requests import answer_error
 from lbservice.admin.server import CurrentCertificate, Request, Site
 from lbservice.base.errors import BadInput, UserError
 from lbservice.proxy.listener import bound_accepts
+from lbservice.reporting.reader import ServiceReader
+from lbservice.reporting.snapshot import ProcessSnapshot
 from lbservice.service.balancer import Balancer
+from lbservice.service.control import Control
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -28,16 +34,18 @@ _HEADERS = {
     "Cache-Control": "no-store",
     "Server": "lbservice",
 }
-_API_ROOTS = (b"api", b"metrics", b"healthz", b"readyz")
 
 
 class Root(Resource):
+    """``apps`` maps a path's first segment to the Klein resource for it. ``rest`` serves the others."""
+
     isLeaf = True
 
-    def __init__(self, access: AccessControl, api: Api, pages: Pages) -> None:
+    def __init__(self, access: AccessControl, apps: Mapping[bytes, Any], rest: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._access = access
-        self._api, self._pages = api.app.resource(), pages.app.resource()
+        self._apps = apps
+        self._rest = rest
 
     def render(self, request: Request) -> Any:
         for name, value in _HEADERS.items():
@@ -46,11 +54,11 @@ class Root(Resource):
             self._access.check_host(request)
             segments = self._route(request)
         except UserError:
-            return answer(request, {"error": set_error_status(request, Failure())})
+            return answer_error(request, Failure())
         # Klein routes by path alone, but reads the Host, and fails on a malformed one.
         request.getRequestHostname = lambda: b"localhost"  # type: ignore[method-assign]
         request.postpath = segments or [b""]
-        return (self._api if segments and segments[0] in _API_ROOTS else self._pages).render(request)  # type: ignore[arg-type]
+        return self._apps.get(request.postpath[0], self._rest).render(request)
 
     def _route(self, request: Request) -> list[bytes]:
         """The path's segments. A reverse proxy may or may not have taken its prefix off."""
@@ -65,7 +73,28 @@ class Root(Resource):
         return segments[len(prefix) :] if segments[: len(prefix)] == prefix else segments
 
 
+def service_reader(balancer: Balancer) -> ServiceReader:
+    shared = balancer.shared
+
+    def process() -> ProcessSnapshot:
+        works, failed = shared.store.is_working, balancer.reload_problem is not None
+        return ProcessSnapshot(
+            tuple(balancer.warnings), balancer.stopping, works, failed, shared.stalls.stalls
+        )
+
+    return ServiceReader(
+        shared.node,
+        shared.reactor,
+        shared.wall,
+        pools=lambda: [pool.reader for pool in balancer.pools.values()],
+        pool=lambda name: balancer.pool(name).reader,
+        process=process,
+    )
+
+
 class AdminSite:
+    """The site's wiring, and the only part of it that sees the ``Balancer``."""
+
     def __init__(
         self, balancer: Balancer, renderer: Renderer, sock: socket.socket, url: str, own_token: str | None
     ) -> None:
@@ -76,9 +105,18 @@ class AdminSite:
             own_token,
             instance=f"{balancer.shared.node} {balancer.folder.path} {url}",
         )
-        self._site = Site(
-            reactor, Root(access, Api(balancer, access, url), Pages(balancer, access, renderer))
-        )
+        service, history = service_reader(balancer), balancer.shared.history
+
+        def control(name: str) -> Control:
+            return balancer.pool(name).control
+
+        api = Api(service, history, control, balancer.reload, access, url).app.resource()
+        probes = Probes(service, access.require_reader).app.resource()
+        frame = Frame(reactor, service.wall, service.node, access, renderer)
+        apps = {b"api": api} | dict.fromkeys((b"metrics", b"healthz", b"readyz"), probes)
+        apps |= dict.fromkeys(Frame.ROOTS, frame.app.resource())
+        pages = Pages(service, history, control, access, frame).app.resource()
+        self._site = Site(reactor, Root(access, apps, pages))
         factory: Any = self._site
         if balancer.configuration.admin_secrets.tls:
             certificate: Any = CurrentCertificate(lambda: balancer.configuration.admin_secrets.tls)

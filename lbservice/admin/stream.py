@@ -1,10 +1,8 @@
 """Server-sent events. A stream holds only its place in the history, so a slow reader costs no memory."""
 
-import json
-
 from twisted.internet.defer import Deferred
 
-from lbservice.admin.documents import event_document
+from lbservice.admin.documents import Event, encode
 from lbservice.admin.server import Request
 from lbservice.base.clock import Alarm, Clock
 from lbservice.base.errors import Unavailable
@@ -61,9 +59,7 @@ class EventStream:
         newest = self._history.last_id
         records = await self._history.after(self._last_seen, _BATCH)
         self._last_seen = records[-1].id if records else newest
-        self._request.write(
-            "".join(f"id: {r.id}\ndata: {json.dumps(event_document(r))}\n\n" for r in records).encode()
-        )
+        self._request.write(b"".join(b"id: %d\ndata: %s\n\n" % (r.id, encode(Event.of(r))) for r in records))
 
     def _noticed(self, record: Record) -> None:
         self._nudge.set(0)

@@ -2,15 +2,22 @@
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from twisted.internet.defer import DeferredLock
 
 from lbservice.base.address import Address
+from lbservice.base.clock import Clock, WallClock
 from lbservice.base.errors import BadInput, Refused, Unavailable
 from lbservice.base.text import span
+from lbservice.config.settings import PoolSettings
 from lbservice.config.values import MAX_SERVERS
+from lbservice.discovery.membership import Membership
+from lbservice.registry.registry import Registry
 from lbservice.registry.server import Drain
-from lbservice.service.pool import Pool
+from lbservice.reporting import explain
 from lbservice.store.records import dump_drains
+from lbservice.store.store import Store
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,31 +28,64 @@ class DrainRequest:
     force: bool = False
 
 
+@dataclass(frozen=True, slots=True)
 class Control:
-    """Callers must not cancel these coroutines, or a change could be stored and not applied."""
+    """Callers must not cancel these coroutines, or a change could be stored and not applied.
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        self._registry = pool.registry
-        self._store = pool.shared.store
-        self._now: Callable[[], float] = pool.shared.reactor.seconds
+    A ``preview_`` method says what the change would do, or raises what it would raise.
+    """
 
-    def plan_drain(self, address: Address, request: DrainRequest, actor: str) -> Drain:
+    _pool: str
+    _clock: Clock
+    _wall: WallClock
+    _registry: Registry
+    _membership: Membership
+    _store: Store
+    _lock: DeferredLock
+    _settings: Callable[[], PoolSettings]
+    # Carries out at once whatever closing a change has made due.
+    _settle: Callable[[], None]
+
+    def can_spare(self, address: Address) -> bool:
+        return self._registry.can_spare(address)
+
+    def preview_drain(self, address: Address, request: DrainRequest) -> str:
+        drain = self._plan_drain(address, replace(request, force=True), "")
+        return explain.drain_effect(self._registry, address, drain, self._clock.seconds())
+
+    def preview_undrain(self, address: Address) -> str:
+        return explain.undrain_effect(self._registry, address)
+
+    def preview_failback(self, address: Address | None, over: float) -> str:
+        return explain.failback_effect(self._registry, address, over)
+
+    def preview_addition(self) -> str:
+        self._check_list_is_ours()
+        return "Closes nothing. The server is checked first, and becomes good once its checks pass."
+
+    def preview_removal(self, address: Address) -> str:
+        effect, listed = explain.removal_effect(self._registry, address), self._membership.listed
+        if address not in listed:
+            raise Refused(f"{address} is not in the list")
+        self._check_list([other for other in listed if other != address])
+        return effect
+
+    def _plan_drain(self, address: Address, request: DrainRequest, actor: str) -> Drain:
         timeout = request.timeout
         if timeout is None:
-            timeout = max(self._pool.settings.drain_timeout, request.over)
+            timeout = max(self._settings().drain_timeout, request.over)
         if request.over > timeout:
             raise BadInput(f"over: {span(request.over)} does not fit in a timeout of {span(timeout)}")
-        now = self._now()
+        now = self._clock.seconds()
         drain = Drain(now, now + timeout, request.over, request.reason, actor)
         return self._registry.plan_drain(address, drain, request.force)
 
     async def drain(self, address: Address, request: DrainRequest, actor: str) -> None:
         async with self._changing():
-            drain = self.plan_drain(address, request, actor)
+            drain = self._plan_drain(address, request, actor)
             marks = {**self._registry.drains.local, address: drain}
-            await self._save("drains", dump_drains(marks, self._pool.shared.wall))
-            self._registry.drain(address, drain, self._now())
+            await self._save("drains", dump_drains(marks, self._wall))
+            self._registry.drain(address, drain, self._clock.seconds())
 
     async def undrain(self, address: Address, actor: str) -> None:
         """Applies even if it cannot be stored: it may be what ends an outage."""
@@ -57,10 +97,8 @@ class Control:
                         f"{address} is drained fleet-wide; lift that with: lbservice undrain --fleet"
                     )
                 self._registry.find(address)
-            self._registry.undrain(address, self._now(), actor)
-            self._store.save_soon(
-                self._pool.name, "drains", dump_drains(drains.local, self._pool.shared.wall)
-            )
+            self._registry.undrain(address, self._clock.seconds(), actor)
+            self._store.save_soon(self._pool, "drains", dump_drains(drains.local, self._wall))
             try:
                 await self._store.flush()
             except Unavailable as error:
@@ -70,51 +108,49 @@ class Control:
 
     def failback(self, address: Address | None, over: float, actor: str) -> None:
         """Never waits for the disk: there is nothing to keep but its event."""
-        self._registry.failback(address, over, self._now(), actor)
-        self._pool.driver.settle()
+        self._registry.failback(address, over, self._clock.seconds(), actor)
+        self._settle()
 
-    def check_list_is_ours(self) -> None:
-        discovery = self._pool.settings.discovery
+    def _check_list_is_ours(self) -> None:
+        discovery = self._settings().discovery
         if discovery.is_on:
             raise Refused(f"{discovery.type} discovery owns this pool's list; drain a server instead")
 
-    def check_list(self, servers: Sequence[Address]) -> None:
-        self.check_list_is_ours()
+    def _check_list(self, servers: Sequence[Address]) -> None:
+        self._check_list_is_ours()
         if len(servers) > MAX_SERVERS:
             raise BadInput(f"more than the limit of {MAX_SERVERS} servers")
-        if not servers and self._registry.default is None:
+        if not servers and self._membership.default is None:
             raise Refused("an empty list with no default would cut this node off")
 
     async def set_servers(self, edit: Callable[[list[Address]], Sequence[Address]], actor: str) -> None:
         """``edit`` makes the new list from the one that stands when its turn comes."""
-        membership = self._pool.membership
         async with self._changing():
-            servers = edit(list(membership.listed))
-            self.check_list(servers)
-            await self._save("list", membership.list_record(servers))
-            membership.replace_list(servers, actor)
+            servers = edit(list(self._membership.listed))
+            self._check_list(servers)
+            await self._save("list", self._membership.list_record(servers))
+            self._membership.replace_list(servers, actor)
 
     async def set_default(self, address: Address | None, actor: str) -> None:
-        membership = self._pool.membership
         async with self._changing():
-            if address is None and not membership.listed:
+            if address is None and not self._membership.listed:
                 raise Refused("the list is empty, so having no default would cut this node off")
-            await self._save("default", membership.default_record(address))
-            membership.apply_stored_default(actor)
+            await self._save("default", self._membership.default_record(address))
+            self._membership.apply_stored_default(actor)
 
     async def _save(self, key: str, value: object) -> None:
         try:
-            await self._store.save(self._pool.name, key, value)
+            await self._store.save(self._pool, key, value)
         except Unavailable as error:
             raise Unavailable(f"nothing was changed, since {error}") from None
 
     @asynccontextmanager
     async def _changing(self) -> AsyncIterator[None]:
-        async with self._pool.change_lock:
+        async with self._lock:
             try:
                 yield
             finally:
-                self._pool.driver.settle()
+                self._settle()
         # So that the history of an acknowledged change survives a crash too.
         with suppress(Unavailable):
             await self._store.flush()

@@ -34,7 +34,9 @@ from lbservice.registry.events import Event
 from lbservice.registry.registry import Registry
 from lbservice.registry.server import Policy, Rules
 from lbservice.reporting.narration import RefusalDigest, describe_list, log_connection, log_event
+from lbservice.reporting.reader import PoolReader, PoolSetup
 from lbservice.reporting.trends import Trends
+from lbservice.service.control import Control
 from lbservice.service.driver import Driver
 from lbservice.store.history import History
 from lbservice.store.records import load_drains
@@ -44,7 +46,7 @@ _WAIT_FOR_FIRST_LIST = 3.0
 
 
 @dataclass(frozen=True, slots=True)
-class Shared:
+class ProcessResources:
     """What the pools of a process have in common."""
 
     reactor: Reactor
@@ -61,38 +63,63 @@ class Shared:
     history: History
 
 
+Shared = ProcessResources
+
+
 class Pool:
     """``configure`` starts it, and later changes only what the new settings concern."""
 
     settings: PoolSettings
     credentials: Credentials
 
-    def __init__(self, shared: Shared, name: str) -> None:
-        reactor = shared.reactor
+    def __init__(self, resources: ProcessResources, name: str) -> None:
+        reactor = resources.reactor
         self.name = name
-        self.shared = shared
+        self._resources = resources
         self.log = Log(name)
         self.listening: Sequence[Address] = ()
         # Held by an operator's change, and by a reload.
         self.change_lock = DeferredLock()
         self.trends = Trends(reactor)
         self.driver = Driver(reactor)
-        self.registry = Registry(Rules(), shared.node, reactor.seconds(), self._publish, self.driver.wake)
-        self.membership = Membership(name, reactor, shared.wall, shared.store, self._apply_members)
-        self.credential_watch = CredentialWatch(reactor, shared.files, self.log, self._use_credentials)
-        self._dialer = Dialer(reactor, shared.poller, shared.resolver)
+        self.registry = Registry(Rules(), resources.node, reactor.seconds(), self._publish, self.driver.wake)
+        self.membership = Membership(name, reactor, resources.wall, resources.store, self._apply_members)
+        self.credential_watch = CredentialWatch(reactor, resources.files, self.log, self._use_credentials)
+        self._dialer = Dialer(reactor, resources.poller, resources.resolver)
         self._connector = Connector(reactor, self._dialer.dial)
         self._refusals = RefusalDigest(reactor, self.log)
         track = Track(
-            reactor, self.registry, self._dialer.dial, shared.stalls, shared.descriptors, DialStats()
+            reactor, self.registry, self._dialer.dial, resources.stalls, resources.descriptors, DialStats()
         )
-        self.factory = ProxyFactory(track, shared.relay, self._refusals.note)
+        self.factory = ProxyFactory(track, resources.relay, self._refusals.note)
         self._agents = Agents(
-            Surroundings(reactor, self.registry, shared.stalls, random.random, self._note_check)
+            Surroundings(reactor, self.registry, resources.stalls, random.random, self._note_check)
         )
-        context = SourceContext(reactor, self.log, self, shared.files, shared.lookups)
+        context = SourceContext(reactor, self.log, self, resources.files, resources.lookups)
         self._discovery = PoolDiscovery(context, self.membership, self._dialer)
-        self._fleet = FleetMember(context, self.registry, shared.store, shared.wall)
+        self._fleet = FleetMember(context, self.registry, resources.store, resources.wall)
+        self.reader = PoolReader(
+            name,
+            resources.node,
+            reactor,
+            resources.wall,
+            self.registry,
+            self.factory,
+            self.trends,
+            self.membership.origin,
+            self._setup,
+        )
+        self.control = Control(
+            name,
+            reactor,
+            resources.wall,
+            self.registry,
+            self.membership,
+            resources.store,
+            self.change_lock,
+            lambda: self.settings,
+            self.driver.settle,
+        )
         # What each running part was started with, to tell whether a change concerns it.
         self._built_from: dict[str, object] = {}
         self._check_warnings: dict[Address, str | None] = {}
@@ -100,14 +127,14 @@ class Pool:
 
         self.driver.start(self.registry, self.factory, self._follow_registry)
         local, fleet = (
-            load_drains(shared.store.saved(name, key) or {}, shared.wall) for key in ("drains", "fleet")
+            load_drains(resources.store.saved(name, key) or {}, resources.wall) for key in ("drains", "fleet")
         )
         self.registry.restore_drains(local, fleet, reactor.seconds())
 
     def configure(
         self, settings: PoolSettings, credentials: Credentials, listening: Sequence[Address]
     ) -> None:
-        now = self.shared.reactor.seconds()
+        now = self._resources.reactor.seconds()
         is_new = self._announced is None
         self.settings, self.listening = settings, listening
         self._dialer.proxy, self._dialer.own_listeners = settings.proxy, listening
@@ -147,7 +174,7 @@ class Pool:
         for part in (self._agents, self._discovery, self._fleet, self.credential_watch, self.trends):
             part.stop()
         self._refusals.stop()
-        self.shared.descriptors.reserve(self.name, 0)
+        self._resources.descriptors.reserve(self.name, 0)
 
     # What discovery needs to know
 
@@ -165,6 +192,12 @@ class Pool:
         return HttpClient(
             self._connector, address, self.credentials.access, local_header(self.settings.proxy_protocol)
         )
+
+    def _setup(self) -> PoolSetup:
+        warnings = [*self.credentials.warnings, self.credential_watch.problem]
+        warnings += [warning for source in self.sources for warning in source.warnings]
+        sources = [source.health for source in self.sources]
+        return PoolSetup(self.settings, self.credentials, self.listening, sources, warnings)
 
     def _changed(self, part: str, inputs: object) -> bool:
         changed = part not in self._built_from or self._built_from[part] != inputs
@@ -189,7 +222,7 @@ class Pool:
 
     def _apply_members(self, why: str, actor: str | None) -> None:
         members = self.membership
-        now = self.shared.reactor.seconds()
+        now = self._resources.reactor.seconds()
         self.registry.set_members(
             members.listed, members.default, dict.fromkeys(members.kept), now, why, actor
         )
@@ -205,13 +238,13 @@ class Pool:
         for table in (self.factory.traffic, self._check_warnings):
             for address in [address for address in table if address not in servers]:
                 del table[address]
-        self.shared.descriptors.reserve(self.name, len(servers))
+        self._resources.descriptors.reserve(self.name, len(servers))
         for source in self.sources:
             source.review()
 
     def _publish(self, event: Event) -> None:
         log_event(self.log, self.name, event)
-        self.shared.history.add(self.name, event)
+        self._resources.history.add(self.name, event)
         self.trends.note_event(event)
 
     def _note_check(self, address: Address, passed: bool, latency: float) -> None:
@@ -225,4 +258,4 @@ class Pool:
             self._check_warnings[address] = server.check_warning
 
     def _log_connection(self, connection: Connection, why: str) -> None:
-        log_connection(self.log, connection, why, self.shared.reactor.seconds())
+        log_connection(self.log, connection, why, self._resources.reactor.seconds())

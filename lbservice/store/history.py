@@ -22,6 +22,11 @@ class History:
         self.last_closings: dict[str, Record] = {}
         self.listeners: set[Callable[[Record], None]] = set()
 
+    @property
+    def runs(self) -> list[tuple[float, float]]:
+        """When the service was running, oldest first. The last one ends now."""
+        return self._store.runs
+
     def add(self, pool: str, event: Event) -> None:
         when = self._wall.at(event.at)
         # Drawn from the time, so that an id is not used again after a crash or a lost store.

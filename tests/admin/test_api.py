@@ -13,6 +13,7 @@ import openapi_spec_validator
 from prometheus_client.parser import text_string_to_metric_families
 
 from lbservice.admin.api import Api
+from lbservice.admin.probes import Probes
 from lbservice.admin.stream import MAX_STREAMS
 from tests.support import needs
 
@@ -43,7 +44,8 @@ def test_every_route_agrees_with_the_description(service, pair, hold):
     }
     routed = {
         (rule.rule.replace("<name>", "{pool}").replace("<address>", "{address}"), method)
-        for rule in Api.app.url_map.iter_rules()
+        for app in (Api.app, Probes.app)
+        for rule in app.url_map.iter_rules()
         for method in rule.methods - {"HEAD"}
     }
     assert routed == described

@@ -2,19 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from lbservice.base.address import Address
 from lbservice.base.outcome import Outcome
 from lbservice.base.text import plural, span
 from lbservice.registry.closing import find_refuge, grace
 from lbservice.registry.events import Reason
-from lbservice.registry.operations import FailbackPlan
 from lbservice.registry.registry import Registry
 from lbservice.registry.roster import Status
 from lbservice.registry.server import Drain, Policy, Server
 from lbservice.registry.states import ACTIVE, FAILED, RECOVERING, STANDBY
-from lbservice.service.pool import Pool
 
 _EXPIRY_WARNING = 14 * 86400
 # How to say it of one server, and of several.
@@ -98,19 +96,19 @@ def next_connection(registry: Registry, now: float) -> tuple[Address | None, str
     return address, why
 
 
-def fate(pool: Pool, server: Server, now: float) -> str | None:
+def fate(registry: Registry, server: Server, last_byte: float, now: float) -> str | None:
     """What will happen to the server's connections, if anything."""
     if not server.connections:
         return None
     if server.failing:
-        if find_refuge(server, pool.registry.servers.values()) is None:
+        if find_refuge(server, registry.servers.values()) is None:
             return "kept, since no other server is known to work"
-        until, why = grace(server, pool.registry.rules, pool.factory.last_byte(server.address))
+        until, why = grace(server, registry.rules, last_byte)
         if not server.drain or until < server.drain.deadline:
             return f"kept for {span(math.ceil(max(until - now, 0)))} more: {why}" if why else "closing"
     if waiting := [(e.deadline, reason) for reason, e in server.evictions.items() if e.surplus]:
         deadline, reason = min(waiting)
-        if reason is Reason.REMOVAL and not pool.registry.good:
+        if reason is Reason.REMOVAL and not registry.good:
             return "kept until a listed server is good"
         return f"closed within {span(math.ceil(max(deadline - now, 0)))}, for {reason}"
     return "moved as soon as a listed server is good" if server.state is STANDBY else None
@@ -126,7 +124,8 @@ def _new_ones(registry: Registry, leaving: Address) -> str:
     return f"new ones go to {rest[0]}" + ("" if registry.servers[rest[0]].good else ", which is not good")
 
 
-def drain_effect(registry: Registry, server: Server, drain: Drain, now: float) -> str:
+def drain_effect(registry: Registry, address: Address, drain: Drain, now: float) -> str:
+    server = registry.find(address)
     left = round(drain.deadline - now, 1)
     when = f"in {span(left)}" if left > 0 else "now"
     if drain.over and left > 0:
@@ -134,21 +133,21 @@ def drain_effect(registry: Registry, server: Server, drain: Drain, now: float) -
     return f"Closes {plural(server.connections, 'connection')} {when}; {_new_ones(registry, server.address)}."
 
 
-def undrain_effect(server: Server | None) -> str:
+def undrain_effect(registry: Registry, address: Address) -> str:
+    server = registry.servers.get(address)
     if server is None:
         return "Lifts the mark, so that the server gets traffic if it joins the list again."
     later = "can take new connections again" if server.sound else "is tried again, but is not good yet"
     return f"Closes nothing. {server.address} {later}; open connections stay where they are."
 
 
-def removal_effect(registry: Registry, server: Server) -> str:
-    count, grace_time = plural(server.connections, "connection"), span(registry.rules.drain_timeout)
-    return (
-        f"Closes {count} in {grace_time}, once another server is good; {_new_ones(registry, server.address)}."
-    )
+def removal_effect(registry: Registry, address: Address) -> str:
+    count, wait = plural(registry.find(address).connections, "connection"), span(registry.rules.drain_timeout)
+    return f"Closes {count} in {wait}, once another server is good; {_new_ones(registry, address)}."
 
 
-def failback_effect(registry: Registry, plan: FailbackPlan, over: float) -> str:
+def failback_effect(registry: Registry, address: Address | None, over: float) -> str:
+    plan = registry.plan_failback(address)
     closes = f"Closes {plural(plan.closes, 'connection')}"
     when = f"evenly over {span(over)}" if over else "now"
     if registry.rules.policy is Policy.SPREAD:
@@ -156,36 +155,23 @@ def failback_effect(registry: Registry, plan: FailbackPlan, over: float) -> str:
     return f"{closes} on other servers {when}; new ones go to {plan.target.address}."
 
 
-def _expiry_warning(what: str, expiry: float | None, wall_now: float) -> str | None:
+def expiry_warning(what: str, expiry: float | None, wall_now: float) -> str | None:
     if expiry is None or expiry - wall_now > _EXPIRY_WARNING:
         return None
     return f"{what} expires in {span(expiry - wall_now)}" if expiry > wall_now else f"{what} has expired"
 
 
-def server_warnings(pool: Pool, server: Server) -> list[str]:
-    warnings = [
-        server.check_warning,
-        "this is the pool's own listening address, so it is never dialled" if server.is_own else None,
-        "its fleet drain is set aside, since it would leave no good server"
-        if server.drain_set_aside
-        else None,
-        _expiry_warning("its certificate", server.certificate_expiry, pool.shared.wall.now()),
-    ]
-    return [warning for warning in warnings if warning]
+def server_warnings(server: Server, wall_now: float) -> tuple[str, ...]:
+    warnings = [server.check_warning, expiry_warning("its certificate", server.certificate_expiry, wall_now)]
+    if server.is_own:
+        warnings.append("this is the pool's own listening address, so it is never dialled")
+    if server.drain_set_aside:
+        warnings.append("its fleet drain is set aside, since it would leave no good server")
+    return tuple(filter(None, warnings))
 
 
-def pool_warnings(pool: Pool) -> list[str]:
-    tls, registry = pool.credentials.access.tls, pool.registry
-    warnings = [
-        *pool.credentials.warnings,
-        pool.credential_watch.problem,
-        _expiry_warning(
-            "the checks' client certificate", tls.client_expiry if tls else None, pool.shared.wall.now()
-        ),
-        *(warning for source in pool.sources for warning in source.warnings),
-    ]
-    if not registry.servers and not pool.settings.discovery.needs_no_server:
-        warnings.append("there is no server: the kubeconfig names only this pool's listener; set servers")
+def pool_warnings(registry: Registry, needs_no_server: bool) -> Iterator[str]:
+    if not registry.servers and not needs_no_server:
+        yield "there is no server: the kubeconfig names only this pool's listener; set servers"
     if any(server.drain_set_aside for server in registry.servers.values()):
-        warnings.append("fleet drains are set aside here, since they would leave no good server")
-    return [warning for warning in warnings if warning]
+        yield "fleet drains are set aside here, since they would leave no good server"

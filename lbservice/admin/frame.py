@@ -1,0 +1,103 @@
+"""What every page has around it: the base template's values, logging in, errors and static files."""
+
+import re
+from typing import Any
+from urllib.parse import quote
+
+from klein import Klein
+from twisted.python.failure import Failure
+
+from lbservice.admin.access import AccessControl, NeedsToken
+from lbservice.admin.rendering import Renderer
+from lbservice.admin.requests import form_of, query_of, set_error_status
+from lbservice.admin.server import Request
+from lbservice.base.clock import Clock, WallClock
+from lbservice.base.errors import NotFound
+
+_OWN_PATH = re.compile(r"/(pools/[\w.%:/\[\]-]+)?", re.ASCII)
+
+
+class Frame:
+    app = Klein()
+    ROOTS = (b"login", b"logout", b"static")
+
+    def __init__(
+        self, clock: Clock, wall: WallClock, node: str, access: AccessControl, renderer: Renderer
+    ) -> None:
+        self._clock = clock
+        self._wall = wall
+        self._node = node
+        self._access = access
+        self._renderer = renderer
+
+    def link(self, pool: str, address: object = None) -> str:
+        server = f"/servers/{quote(str(address), safe=':')}" if address else ""
+        return f"{self._access.prefix}/pools/{pool}{server}"
+
+    async def page(self, request: Request, template: str, **context: Any) -> bytes:
+        request.setHeader("Content-Type", "text/html; charset=utf-8")
+        common = {
+            "base": self._access.prefix,
+            "link": self.link,
+            "here": _path_of(request),
+            "node": self._node,
+            "session": self._access.session(request),
+            "now": self._wall.now(),
+            "notice": None,
+            "error": None,
+        }
+        return await self._renderer.render(self._clock, template, common | context)
+
+    @app.handle_errors(Exception)
+    async def error(self, request: Request, failure: Failure) -> bytes:
+        return await self.error_page(request, failure)
+
+    async def error_page(self, request: Request, failure: Failure) -> bytes:
+        message = set_error_status(request, failure)
+        if isinstance(failure.value, NeedsToken):
+            return await self._login_page(request, _path_of(request), None)
+        return await self.page(request, "error.html", message=message)
+
+    async def _login_page(self, request: Request, then: str, error: str | None) -> bytes:
+        return await self.page(request, "login.html", then=then, error=error)
+
+    @app.route("/login", methods=["GET", "POST"])
+    async def login(self, request: Request) -> bytes:
+        typed = form_of(request) if request.method == b"POST" else query_of(request)
+        then = typed["then"] if _OWN_PATH.fullmatch(typed.get("then", "")) else "/"
+        try:
+            if request.method == b"POST":
+                self._access.check_origin(request)
+                self._access.log_in(request, typed.get("token", "").strip())
+            elif "code" in typed and request.method == b"GET":
+                self._access.log_in_with_link(request, typed["code"])
+            else:
+                return await self._login_page(request, then, None)
+        except NeedsToken:
+            return await self._login_page(request, then, set_error_status(request, Failure()))
+        return redirect(request, self._access.prefix + then)
+
+    @app.route("/logout", methods=["POST"])
+    def logout(self, request: Request) -> bytes:
+        self._access.log_out(request, form_of(request).get("csrf", ""))
+        return redirect(request, f"{self._access.prefix}/")
+
+    @app.route("/static/<name>", methods=["GET"])
+    def static(self, request: Request, name: str) -> bytes:
+        if name not in self._renderer.static:
+            raise NotFound("there is no such file")
+        content_type, body = self._renderer.static[name]
+        request.setHeader("Content-Type", content_type)
+        return body
+
+
+def _path_of(request: Request) -> str:
+    """Without the reverse proxy's prefix."""
+    segments = [*(request.prepath or []), *(request.postpath or [])]
+    return "/" + "/".join(quote(segment, safe=":") for segment in segments)
+
+
+def redirect(request: Request, location: str) -> bytes:
+    request.setResponseCode(303)
+    request.setHeader("Location", location)
+    return b""

@@ -1,0 +1,145 @@
+"""Frozen values of a pool at one moment: what the pages, the API, the metrics and the commands read.
+
+``PoolSnapshot`` and its parts are also the API's documents and give its OpenAPI schemas, so a field added
+here is public, and so are the docstrings.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from lbservice.proxy.stats import DialStats
+from lbservice.registry.roster import Status
+from lbservice.registry.server import Policy
+from lbservice.registry.states import State
+
+
+class Time(float):
+    """Seconds since the epoch. In JSON it is written as RFC 3339."""
+
+
+Seconds = Annotated[float, Meta(description="Seconds.")]
+StateName = Annotated[str, Meta(extra_json_schema={"enum": [state.name for state in State]})]
+
+
+class CheckSnapshot(Struct, frozen=True):
+    time: Time
+    ok: bool
+    latency: Seconds
+    detail: str
+
+
+class DrainSnapshot(Struct, frozen=True):
+    """An address can be drained both on this node (local) and fleet-wide. The earlier deadline is shown."""
+
+    since: Time
+    deadline: Time
+    over: Seconds
+    reason: str
+    actor: str
+    local: bool
+    fleet: bool
+    set_aside: bool
+
+
+class ServerSnapshot(Struct, frozen=True):
+    """Its state is null only in the answer to a change, if the server is gone by then."""
+
+    address: str
+    state: StateName | None
+    since: Time | None
+    good: bool
+    listed: bool
+    default: bool
+    removed: Annotated[bool, Meta(description="It has left the pool, and is shown until it is empty.")]
+    source: str
+    connections: int
+    fate: Annotated[str | None, Meta(description="What will happen to its connections, if anything.")]
+    warnings: tuple[str, ...]
+    drain: DrainSnapshot | None
+    last_check: CheckSnapshot | None
+    certificate_expiry: Time | None
+
+    @property
+    def drained(self) -> bool:
+        return self.drain is not None and not self.drain.set_aside
+
+
+class SourceError(Struct, frozen=True):
+    time: Time
+    detail: str
+
+
+class SourceSnapshot(Struct, frozen=True):
+    """Discovery, or the fleet's ConfigMap. Before its first answer it is neither ok nor failing."""
+
+    name: str
+    ok: bool
+    failing: bool
+    detail: str
+    last_success: Time | None
+    last_error: SourceError | None
+
+
+class NextConnection(Struct, frozen=True):
+    address: str | None
+    reason: str
+
+
+class PoolSnapshot(Struct, frozen=True):
+    name: str
+    node: str
+    listen: tuple[str, ...]
+    policy: Policy
+    check: str
+    discovery: str | None
+    drain_timeout: Seconds
+    default: str | None
+    status: Status
+    since: Time
+    summary: str
+    next: NextConnection
+    warnings: tuple[str, ...]
+    sources: tuple[SourceSnapshot, ...]
+    client_certificate_expiry: Time | None
+    absent_drains: tuple[str, ...]
+    servers: tuple[ServerSnapshot, ...]
+
+    @property
+    def has_good_server(self) -> bool:
+        return self.status in (Status.OK, Status.DEGRADED)
+
+
+# The rest is not part of the API.
+
+
+class ConnectionSnapshot(Struct, frozen=True):
+    client: str
+    age: float
+    sent: int
+    received: int
+
+
+class ServerCounters(Struct, frozen=True):
+    checks: Mapping[str, int]
+    transitions: Mapping[str, int]
+    closings: Mapping[str, int]
+    bytes_to_server: int
+    bytes_to_client: int
+
+
+class PoolCounters(Struct, frozen=True):
+    """``servers`` is in the order of the snapshot's."""
+
+    dials: DialStats
+    refused: Mapping[str, int]
+    servers: tuple[ServerCounters, ...]
+
+
+class ProcessSnapshot(Struct, frozen=True):
+    warnings: tuple[str, ...]
+    stopping: bool
+    store_works: bool
+    reload_failed: bool
+    stalls: int
