@@ -14,7 +14,7 @@ from lbservice.admin.server import Request
 from lbservice.base.clock import Clock, WallClock
 from lbservice.base.errors import NotFound
 
-_OWN_PATH = re.compile(r"/(pools/[\w.%:/\[\]-]+)?", re.ASCII)
+_OWN_PATH = re.compile(r"/(\w[\w.%:/\[\]-]*)?", re.ASCII)
 
 
 class Frame:
@@ -22,13 +22,20 @@ class Frame:
     ROOTS = (b"login", b"logout", b"static")
 
     def __init__(
-        self, clock: Clock, wall: WallClock, node: str, access: AccessControl, renderer: Renderer
+        self,
+        clock: Clock,
+        wall: WallClock,
+        node: str,
+        access: AccessControl,
+        renderer: Renderer,
+        login_hint: str = "",
     ) -> None:
         self._clock = clock
         self._wall = wall
         self._node = node
         self._access = access
         self._renderer = renderer
+        self._login_hint = login_hint
 
     def link(self, pool: str, address: object = None) -> str:
         server = f"/servers/{quote(str(address), safe=':')}" if address else ""
@@ -59,7 +66,7 @@ class Frame:
         return await self.page(request, "error.html", message=message)
 
     async def _login_page(self, request: Request, then: str, error: str | None) -> bytes:
-        return await self.page(request, "login.html", then=then, error=error)
+        return await self.page(request, "login.html", then=then, error=error, login_hint=self._login_hint)
 
     @app.route("/login", methods=["GET", "POST"])
     async def login(self, request: Request) -> bytes:

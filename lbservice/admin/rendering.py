@@ -34,7 +34,7 @@ def _size(count: float) -> str:
 class Renderer:
     """Making one reads the disk and compiles, so do that off the reactor."""
 
-    def __init__(self) -> None:
+    def __init__(self, fleet: bool = False) -> None:
         self.static = {
             p.name: (_TYPES[p.suffix], p.read_bytes()) for p in _files_in("static") if p.suffix in _TYPES
         }
@@ -60,7 +60,8 @@ class Renderer:
             sentence=lambda text: text[:1].upper() + text[1:] + ("" if text.endswith((".", "?")) else "."),
         )
         for name in sources:
-            self._environment.get_template(name)
+            if fleet or not name.startswith("fleet"):
+                self._environment.get_template(name)
 
     async def render(self, clock: Clock, name: str, context: Mapping[str, Any]) -> bytes:
         """Other work runs between the parts, so a template must loop over copies."""
