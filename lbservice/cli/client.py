@@ -5,16 +5,18 @@ import http.client
 import json
 import os
 import ssl
-from contextlib import suppress
+from argparse import Namespace
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlsplit
+
+import msgspec
 
 from lbservice.base.address import parse_address
 from lbservice.base.errors import BadInput, Refused
 from lbservice.base.text import describe_os_error, printable
 from lbservice.cli.exits import Unreachable
-from lbservice.config.fields import parse_json
 from lbservice.config.files import read_file, read_token
 from lbservice.config.load import user_state_dir
 from lbservice.config.settings import DEFAULT_ADMIN
@@ -24,18 +26,24 @@ SYSTEM_STATE_DIR = Path("/var/lib/lbservice")
 _TIMEOUT = 20.0
 
 
+class _Contact(msgspec.Struct):
+    """What a service leaves in its state folder, for the commands to find it by."""
+
+    token_file: str
+    url: str = ""
+    cert: str | None = None
+
+
+def _contact_in(folder: Path) -> _Contact:
+    with suppress(BadInput, msgspec.DecodeError):
+        return msgspec.json.decode(read_file(folder / CONTACT_FILE), type=_Contact)
+    return _Contact(str(folder / TOKEN_FILE))
+
+
 def user_name() -> str:
     with suppress(KeyError, OSError):
-        return (os.environ.get("SUDO_USER") or getpass.getuser()).encode("ascii", "replace").decode()
+        return os.environ.get("SUDO_USER") or getpass.getuser()
     return ""
-
-
-def _contact_in(folder: Path) -> dict[str, str]:
-    with suppress(BadInput):
-        contact = parse_json(read_file(folder / CONTACT_FILE), CONTACT_FILE)
-        if isinstance(contact, dict):
-            return contact
-    return {}
 
 
 class Client:
@@ -45,76 +53,61 @@ class Client:
         folders = [Path(state_dir)] if state_dir else [user_state_dir(os.environ), SYSTEM_STATE_DIR]
         contacts = [_contact_in(folder) for folder in folders]
         self._ca = ca
-        self._token_files = (
-            [Path(token_file)]
-            if token_file
-            else [
-                Path(contact.get("token_file") or folder / TOKEN_FILE)
-                for folder, contact in zip(folders, contacts, strict=True)
-            ]
-        )
+        self._token_files = [token_file] if token_file else [contact.token_file for contact in contacts]
         # A folder may be left from a service that has stopped, so each address is tried.
-        urls = [admin] if admin else [contact["url"] for contact in contacts if contact.get("url")]
-        self._urls = [url.strip() for url in urls] or [str(DEFAULT_ADMIN)]
-        self._certificates = {parse_address(c["url"]): c.get("cert") for c in contacts if c.get("url")}
+        self._urls = [admin.strip()] if admin else [c.url for c in contacts if c.url] or [str(DEFAULT_ADMIN)]
+        self._certificates = {parse_address(c.url): c.cert for c in contacts if c.url}
+
+    @classmethod
+    def from_flags(cls, arguments: Namespace) -> Self:
+        return cls(arguments.admin, arguments.state_dir, arguments.token_file, arguments.ca)
 
     def call(self, method: str, path: str, body: object = None) -> Any:
-        tokens, problems = [], []
+        problems = []
         for file in self._token_files:
             try:
-                tokens.append(read_token(file))
+                token, problem = read_token(Path(file)), f"the one in {file} is not accepted"
             except BadInput as error:
-                problems.append(str(error))
-        for token in tokens or [""]:
+                token, problem = "", str(error)
             status, answer = self._send(method, path, body, token)
+            if status == 200:
+                return answer
             if status != 401:
-                break
-        if status == 401:
-            found = (
-                "; ".join(problems) if not tokens else f"the one in {self._token_files[0]} is not accepted"
-            )
-            raise Refused(f"this needs the admin token, but {found}. Use sudo, --state-dir or --token-file")
-        if status != 200:
-            raise Refused(printable(str(answer.get("error", f"HTTP {status}")), 1000))
-        return answer
+                raise Refused(printable(str(answer.get("error", f"HTTP {status}")), 1000))
+            problems.append(problem)
+        found = "; ".join(problems)
+        raise Refused(f"this needs the admin token, but {found}. Use sudo, --state-dir or --token-file")
 
     def _send(self, method: str, path: str, body: object, token: str) -> tuple[int, Any]:
-        headers = {"Content-Type": "application/json", "X-Actor": printable(user_name(), 64)}
+        headers = {"Content-Type": b"application/json", "X-Actor": printable(user_name(), 64).encode()}
         if token:
-            headers["Authorization"] = f"Bearer {token}"
-        cause = ""
+            headers["Authorization"] = f"Bearer {token}".encode()
         for url in self._urls:
-            connection = self._connection(url)
-            prefix = urlsplit(url).path.rstrip("/") if "://" in url else ""
             try:
-                connection.request(method, prefix + path, None if body is None else json.dumps(body), headers)
-                response = connection.getresponse()
-                answer = json.loads(response.read())
-                if not isinstance(answer, dict):
-                    raise ValueError
-                return response.status, answer
+                with closing(self._connection(url)) as connection:
+                    target = (urlsplit(url).path.rstrip("/") if "://" in url else "") + path
+                    connection.request(method, target, None if body is None else json.dumps(body), headers)
+                    response = connection.getresponse()
+                    return response.status, msgspec.json.decode(response.read(), type=dict)
             except OSError as error:
                 cause = describe_os_error(error)
                 if not isinstance(error, ConnectionRefusedError):
                     break
-            except (http.client.HTTPException, ValueError):
+            except (http.client.HTTPException, msgspec.DecodeError):
                 cause = "what answers there is not its API"
                 break
-            finally:
-                connection.close()
         raise Unreachable(f"cannot reach lbservice at {url}: {cause}. If it runs elsewhere, give --admin")
 
     def _connection(self, url: str) -> http.client.HTTPConnection:
         address = parse_address(url)
-        own_certificate = self._certificates.get(address)
-        scheme = urlsplit(url).scheme if "://" in url else "https" if self._ca or own_certificate else "http"
-        if scheme == "http":
+        trusted = self._ca or self._certificates.get(address)
+        if urlsplit(url).scheme == "http" if "://" in url else not trusted:
             return http.client.HTTPConnection(*address, timeout=_TIMEOUT)
         try:
-            context = ssl.create_default_context(cafile=self._ca or own_certificate)
+            context = ssl.create_default_context(cafile=trusted)
         except OSError as error:
-            raise BadInput(f"cannot load {self._ca or own_certificate}: {describe_os_error(error)}") from None
-        if own_certificate and not self._ca:
+            raise BadInput(f"cannot load {trusted}: {describe_os_error(error)}") from None
+        if trusted and not self._ca:
             # The service's own certificate is pinned, and need not name the loopback address.
             context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
             context.check_hostname = False

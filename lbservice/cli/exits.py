@@ -4,27 +4,19 @@ from enum import IntEnum
 
 from lbservice.base.errors import UserError
 
-EXIT_CODES = (
-    "Exit codes: 0 done, 1 refused or failed, 2 bad usage, 3 the service cannot be reached, "
-    "4 --wait ran out of time."
-)
-
 
 class Exit(IntEnum):
     DONE = 0
     FAILED = 1
+    BAD_USAGE = 2
     UNREACHABLE = 3
     TIMED_OUT = 4
     INTERRUPTED = 130
 
 
 class Unreachable(UserError):
-    pass
+    exit_code = Exit.UNREACHABLE
 
 
 class WaitedTooLong(UserError):
-    pass
-
-
-def exit_code_of(error: UserError) -> Exit:
-    return {Unreachable: Exit.UNREACHABLE, WaitedTooLong: Exit.TIMED_OUT}.get(type(error), Exit.FAILED)
+    exit_code = Exit.TIMED_OUT

@@ -1,121 +1,99 @@
-"""The ``lbservice`` command. Each subcommand imports what it needs, so that ``status`` starts quickly."""
+"""The ``lbservice`` command.
 
-import argparse
+A command is the function of that name in its module, and ``NAME_flags(parser)`` there declares its flags.
+Only the module of the command in use is imported, so that ``status`` starts quickly.
+"""
+
 import sys
-from collections.abc import Callable, Sequence
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Collection, Sequence
 from importlib import import_module
 from importlib.metadata import version
-from typing import TypeVar
+from typing import Any, NoReturn
 
-from lbservice.base.errors import BadInput, UserError
-from lbservice.base.text import printable
-from lbservice.cli.exits import EXIT_CODES, Exit, exit_code_of
-from lbservice.config import values
+from lbservice.base.errors import UserError
+from lbservice.cli import fleet_flags
+from lbservice.cli.exits import Exit
+from lbservice.cli.output import note
 
-T = TypeVar("T")
-
-# These take the service's own flags, which argparse does not know.
-_WITH_SERVICE_FLAGS = {
-    "run": ("service", "run", "run the service in the foreground, with no pid file"),
-    "check-config": ("service", "check_config", "read the settings and the files that they name"),
-    "doctor": ("doctor", "doctor", "try the settings once, and explain what is wrong"),
+_COMMANDS = {
+    "status": ("remote", "show where traffic goes, and why"),
+    "history": ("remote", "show a server's events, newest first"),
+    "drain": ("remote", "give a server no new connection, and close its open ones at a deadline"),
+    "undrain": ("remote", "lift a drain"),
+    "failback": ("remote", "move every connection to one server"),
+    "login": ("remote", "print a link that logs a browser in, once"),
+    "reload": ("remote", "make the service read its file again"),
+    "demo": ("demo", "run the service in front of local servers that you can break"),
+    "run": ("service", "run the service in the foreground, with no pid file"),
+    "check-config": ("service", "read the settings and the files that they name"),
+    "doctor": ("doctor", "try the settings once, and explain what is wrong"),
 }
+# These take the service's own flags, which Twisted parses.
+_WITH_SERVICE_FLAGS = ("run", "check-config", "doctor")
+_EXIT_CODES = "Exit codes: 0 done, 1 refused or failed, 2 bad usage, 3 unreachable, 4 --wait ran out of time."
 
 
-def _typed(read: Callable[[object], T]) -> Callable[[str], T]:
-    def convert(text: str) -> T:
-        try:
-            return read(text)
-        except BadInput as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return convert
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        note(f"{self.prog}: error: {message}; see {self.prog} --help")
+        sys.exit(Exit.BAD_USAGE)
 
 
-def _contact_flags() -> argparse.ArgumentParser:
-    # SUPPRESS lets them stand before the subcommand as well as after it.
-    flags = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
-    flags.add_argument("--admin", metavar="ADDRESS", help="the admin site, as host:port or a URL")
-    flags.add_argument("--state-dir", metavar="DIR", help="where to find the admin site's address and token")
-    flags.add_argument("--token-file", metavar="FILE", help="the admin token, if it is not there")
-    flags.add_argument("--ca", metavar="FILE", help="verifies an https admin site")
-    flags.add_argument("--pool", metavar="NAME", help="needed when there are several")
-    flags.add_argument("--json", action="store_true", help="print the API's answer")
-    return flags
+def _find(module: str, name: str) -> Any:
+    return getattr(import_module(f"lbservice.cli.{module}"), name.replace("-", "_"), None)
 
 
-def _parser() -> argparse.ArgumentParser:
-    contact, duration = _contact_flags(), _typed(values.duration)
-    parser = argparse.ArgumentParser(
-        prog="lbservice", description="A failover load balancer.", epilog=EXIT_CODES, parents=[contact]
-    )
-    parser.add_argument("--version", action="version", version=f"lbservice {version('lbservice')}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, text: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=text, description=text, epilog=EXIT_CODES, parents=[contact])
-
-    command("status", "show where traffic goes, and why")
-    history = command("history", "show a server's events, newest first")
-    drain = command("drain", "give a server no new connection, and close its open ones at a deadline")
-    undrain = command("undrain", "lift a drain")
-    failback = command("failback", "move every connection to one server")
-    command("login", "print a link that logs a browser in, once")
-    command("reload", "make the service read its file again")
-    for parser_with_server in (history, drain, undrain):
-        parser_with_server.add_argument(
-            "server", metavar="SERVER", help="host:port, or a host that is unique"
-        )
-    failback.add_argument("server", metavar="SERVER", nargs="?", help="default: the active or best server")
-    history.add_argument("--limit", type=_typed(values.integer(1, 1000)), default=50, help="default: 50")
-    history.add_argument("--before", metavar="ID", help="only events older than this one")
-    history.add_argument("--kind", help="only events of this kind, such as transition or closed")
-    drain.add_argument("--timeout", type=duration, help="the deadline; 0 is now (default: drain_timeout)")
-    drain.add_argument("--reason", type=_typed(values.reason), help="for the history")
-    drain.add_argument("--force", action="store_true", help="even if no other server works")
-    for paced in (drain, failback):
-        paced.add_argument("--over", type=duration, help="spread the closings over this long")
-    for waiting, goal in ((drain, "empty"), (undrain, "good")):
-        waiting.add_argument("--wait", action="store_true", help=f"return when the server is {goal}")
-        waiting.add_argument(
-            "--wait-timeout", type=duration, metavar="DURATION", help="give up after this long"
-        )
-        waiting.add_argument("--fleet", action="store_true", help="on every node, through the ConfigMap")
-        waiting.add_argument("--kubeconfig", metavar="FILE", help="for --fleet (default: as kubectl)")
-        waiting.add_argument("--context", metavar="NAME", help="for --fleet")
-        waiting.add_argument("--configmap", metavar="NAMESPACE/NAME", help="for --fleet")
-    commands.add_parser("demo", help="run the service in front of local servers that you can break")
-    for name, (_, _, text) in _WITH_SERVICE_FLAGS.items():
-        commands.add_parser(name, help=text, add_help=False)
-    return parser
+def _parser(in_use: Collection[str]) -> ArgumentParser:
+    # SUPPRESS lets these stand before the command as well as after it.
+    common = _Parser(add_help=False, argument_default=SUPPRESS)
+    common.add_argument("--admin", metavar="ADDRESS", help="the admin site, as host:port or a URL")
+    common.add_argument("--state-dir", metavar="DIR", help="where to find the admin site's address and token")
+    common.add_argument("--token-file", metavar="FILE", help="the admin token, if it is not there")
+    common.add_argument("--ca", metavar="FILE", help="verifies an https admin site")
+    common.add_argument("--pool", metavar="NAME", help="needed when there are several")
+    common.add_argument("--json", action="store_true", help="print the API's answer")
+    top = _Parser("lbservice", description="A failover load balancer.", epilog=_EXIT_CODES, parents=[common])
+    top.add_argument("--version", action="version", version=f"lbservice {version('lbservice')}")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (module, text) in _COMMANDS.items():
+        parser = commands.add_parser(name, help=text, description=text, epilog=_EXIT_CODES, parents=[common])
+        if name in in_use and (add_flags := _find(module, f"{name}_flags")):
+            add_flags(parser)
+        if name in fleet_flags.COMMANDS:
+            group = parser.add_argument_group("the whole fleet")
+            group.add_argument("--fleet", action="store_true", help="on every node, through Kubernetes")
+            fleet_flags.add_flags(name, group)
+            parser.set_defaults(fleet_only=group._group_actions)
+    return top
 
 
 def _dispatch(words: Sequence[str]) -> int:
     if words and words[0] in _WITH_SERVICE_FLAGS:
-        module, function, _ = _WITH_SERVICE_FLAGS[words[0]]
-        return int(getattr(import_module(f"lbservice.cli.{module}"), function)(words[1:]))
+        return int(_find(_COMMANDS[words[0]][0], words[0])(words[1:]))
     unset = dict.fromkeys(("admin", "state_dir", "token_file", "ca", "pool", "json", "fleet"))
-    parser = _parser()
-    arguments = parser.parse_args(words, argparse.Namespace(**unset))
+    parser = _parser(in_use=words)
+    arguments = parser.parse_args(words, Namespace(**unset, fleet_only=()))
     if arguments.command in _WITH_SERVICE_FLAGS:
         parser.error(f"the flags of {arguments.command} come after it")
-    if not arguments.fleet and any(
-        getattr(arguments, key, None) for key in ("kubeconfig", "context", "configmap")
-    ):
-        parser.error("--kubeconfig, --context and --configmap need --fleet")
-    module = "demo" if arguments.command == "demo" else "fleet" if arguments.fleet else "remote"
-    return int(getattr(import_module(f"lbservice.cli.{module}"), arguments.command)(arguments))
+    for flag in arguments.fleet_only:
+        if not arguments.fleet and getattr(arguments, flag.dest) != flag.default:
+            parser.error(f"{flag.option_strings[0]} needs --fleet")
+    module = "fleet" if arguments.fleet else _COMMANDS[arguments.command][0]
+    return int(_find(module, arguments.command)(arguments))
 
 
 def main() -> None:
     try:
-        code = _dispatch(sys.argv[1:])
-    except UserError as error:
-        lines = "\n".join(printable(line, 2000) for line in str(error).split("\n"))
-        print(f"lbservice: {lines}", file=sys.stderr)
-        code = exit_code_of(error)
+        sys.exit(_dispatch(sys.argv[1:]))
     except KeyboardInterrupt:
-        code = Exit.INTERRUPTED
-    except BrokenPipeError:
-        code = Exit.DONE
-    sys.exit(code)
+        sys.exit(Exit.INTERRUPTED)
+    except UserError as error:
+        for line in f"lbservice: {error}".split("\n"):
+            note(line)
+        sys.exit(getattr(error, "exit_code", Exit.FAILED))
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        note(f"lbservice: unexpected {type(error).__name__}: {error} (PYTHONDEVMODE=1 shows where)")
+        sys.exit(Exit.FAILED)

@@ -1,58 +1,47 @@
 """The commands that talk to a running service."""
 
-import json
-import sys
 import time
-from argparse import Namespace
-from collections.abc import Callable, Sequence
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 from urllib.parse import quote, urlencode
 
 from lbservice.base.address import parse_address
 from lbservice.base.errors import BadInput, NotFound, Refused
-from lbservice.base.text import plural, printable, quoted, span
+from lbservice.base.text import plural, quoted, span
+from lbservice.cli.arguments import duration, typed
 from lbservice.cli.client import Client
 from lbservice.cli.exits import Exit, Unreachable, WaitedTooLong
+from lbservice.cli.output import finish as finish
+from lbservice.cli.output import note, table
+from lbservice.cli.output import say as say
+from lbservice.config import values
 
 _POLL = 0.25
 _DRAIN_MARGIN = 30.0
 WAIT_FOR_GOOD = 300.0
+SERVER_HELP = "host:port, or a host that only one server has"
 
 
-def say(line: str) -> None:
-    print(printable(line, 2000), flush=True)
-
-
-def _table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
-    cells = [[printable(cell, 1000) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        say(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def _until(timestamp: str) -> float:
+def _seconds_until(timestamp: str) -> float:
     return datetime.fromisoformat(timestamp).timestamp() - time.time()
 
 
-def _client(arguments: Namespace) -> Client:
-    return Client(arguments.admin, arguments.state_dir, arguments.token_file, arguments.ca)
-
-
-def _pools(client: Client, arguments: Namespace) -> list[Any]:
+def get_pools(client: Client, arguments: Namespace) -> list[Any]:
     if arguments.pool:
         return [client.call("GET", f"/api/pools/{quote(arguments.pool, safe='')}")]
     return list(client.call("GET", "/api/pools")["pools"])
 
 
-def _only(pools: list[Any]) -> Any:
+def only_pool(pools: list[Any]) -> Any:
     if len(pools) > 1:
         raise BadInput(f"say which pool with --pool: {', '.join(pool['name'] for pool in pools)}")
     return pools[0]
 
 
-def _server_path(client: Client, arguments: Namespace) -> str:
-    pools = _pools(client, arguments)
+def server_path(client: Client, arguments: Namespace) -> str:
+    pools = get_pools(client, arguments)
     wanted = parse_address(arguments.server, default_port=None if "://" in arguments.server else 0)
     matches = [
         (pool, address)
@@ -65,56 +54,48 @@ def _server_path(client: Client, arguments: Namespace) -> str:
         raise BadInput(f"{quoted(arguments.server)} could be {choices}; give its port, or --pool")
     if not matches and not wanted.port:
         raise NotFound(f"no server has the host {wanted.host}; for one that is gone, give host:port")
-    pool, address = matches[0] if matches else (_only(pools), wanted)
+    pool, address = matches[0] if matches else (only_pool(pools), wanted)
     return f"/api/pools/{pool['name']}/servers/{quote(str(address), safe=':')}"
-
-
-def finish(arguments: Namespace, answer: object, line: str) -> int:
-    if arguments.json:
-        print(json.dumps(answer, indent=2))
-    else:
-        say(line)
-    return Exit.DONE
 
 
 def _server_row(server: Any) -> list[str]:
     check, drain = server["last_check"], server["drain"]
-    notes = [f"{'passed' if check['ok'] else 'FAILED'}: {check['detail']}" if check else "not checked yet"]
+    notes = f"{'passed' if check['ok'] else 'FAILED'}: {check['detail']}" if check else "not checked yet"
     if drain:
-        kind = (
-            "fleet drain, set aside" if drain["set_aside"] else "fleet drain" if drain["fleet"] else "drained"
-        )
-        notes.insert(0, f"{kind} ({drain['reason']})" if drain["reason"] else kind)
-    address = server["address"] + ("*" if server["default"] else "")
+        kind = ("fleet drain" if drain["fleet"] else "drained") + ", set aside" * drain["set_aside"]
+        notes = f"{kind} ({drain['reason']}); {notes}" if drain["reason"] else f"{kind}; {notes}"
+    age = span(int(-_seconds_until(server["since"])))
     return [
-        address,
+        server["address"] + "*" * server["default"],
         server["state"],
-        span(int(-_until(server["since"]))),
-        str(server["connections"]),
-        "; ".join(notes),
+        age,
+        f"{server['connections']}",
+        notes,
     ]
 
 
-def status(arguments: Namespace) -> int:
-    pools = _pools(_client(arguments), arguments)
-    if arguments.json:
-        return finish(arguments, {"pools": pools}, "")
+def show_pools(pools: list[Any]) -> None:
     for number, pool in enumerate(pools):
         if number:
             say("")
         say(f"{pool['name']} on {pool['node']} ({', '.join(pool['listen'])}): {pool['status'].upper()}")
         say(f"  {pool['summary']}")
         say(f"  Next connection: {pool['next']['address'] or 'refused'}, since {pool['next']['reason']}.")
-        _table([["SERVER", "STATE", "FOR", "CONNECTIONS", "NOTES"], *map(_server_row, pool["servers"])], "  ")
+        table([["SERVER", "STATE", "FOR", "CONNECTIONS", "NOTES"], *map(_server_row, pool["servers"])], "  ")
         for source in pool["sources"]:
             say(f"  {source['name']}: {source['detail']}")
         for address in pool["absent_drains"]:
             say(f"  {address} has left the pool, and stays drained")
-        for warning in [
-            *pool["warnings"],
-            *(f"{s['address']}: {w}" for s in pool["servers"] for w in s["warnings"]),
-        ]:
+        of_servers = [f"{s['address']}: {warning}" for s in pool["servers"] for warning in s["warnings"]]
+        for warning in pool["warnings"] + of_servers:
             say(f"  warning: {warning}")
+
+
+def status(arguments: Namespace) -> int:
+    pools = get_pools(Client.from_flags(arguments), arguments)
+    if arguments.json:
+        return finish(arguments, {"pools": pools}, "")
+    show_pools(pools)
     return Exit.DONE
 
 
@@ -127,13 +108,20 @@ def _event_row(event: Any) -> list[str]:
     return [event["time"], what, cause + (f"; by {event['actor']}" if "actor" in event else "")]
 
 
+def history_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("server", metavar="SERVER", help=SERVER_HELP)
+    parser.add_argument("--limit", type=typed(values.integer(1, 1000)), default=50, help="default: 50")
+    parser.add_argument("--before", metavar="ID", help="only events older than this one")
+    parser.add_argument("--kind", help="only events of this kind, such as transition or closed")
+
+
 def history(arguments: Namespace) -> int:
-    client = _client(arguments)
+    client = Client.from_flags(arguments)
     query = urlencode({key: getattr(arguments, key) or "" for key in ("limit", "before", "kind")})
-    answer = client.call("GET", f"{_server_path(client, arguments)}/history?{query}")
+    answer = client.call("GET", f"{server_path(client, arguments)}/history?{query}")
     if arguments.json:
         return finish(arguments, answer, "")
-    _table([["TIME", "EVENT", "CAUSE"], *map(_event_row, answer["events"])])
+    table([["TIME", "EVENT", "CAUSE"], *map(_event_row, answer["events"])])
     if answer["next"]:
         say(f"There are older ones: --before {answer['next']}")
     return Exit.DONE
@@ -147,7 +135,7 @@ def _wait(
     progress = remaining(server)
     while progress is not None:
         if progress != shown:
-            print(printable(progress), file=sys.stderr, flush=True)
+            note(progress)
             shown = progress
         if time.monotonic() >= deadline:
             raise WaitedTooLong(f"gave up after {span(limit)}: {progress}")
@@ -163,6 +151,20 @@ def _wait(
     return server
 
 
+def _wait_flags(parser: ArgumentParser, goal: str) -> None:
+    parser.add_argument("server", metavar="SERVER", help=SERVER_HELP)
+    parser.add_argument("--wait", action="store_true", help=f"return when the server is {goal}")
+    parser.add_argument("--wait-timeout", type=duration, metavar="DURATION", help="give up after this long")
+
+
+def drain_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--timeout", type=duration, help="the deadline; 0 is now (default: drain_timeout)")
+    parser.add_argument("--over", type=duration, help="spread the closings over this long")
+    parser.add_argument("--reason", type=typed(values.reason), help="for the history")
+    parser.add_argument("--force", action="store_true", help="even if no other server works")
+    _wait_flags(parser, "empty")
+
+
 def drain(arguments: Namespace) -> int:
     def remaining(server: Any) -> str | None:
         if server["drain"] is None:
@@ -170,17 +172,21 @@ def drain(arguments: Namespace) -> int:
         count = server["connections"]
         return f"{server['address']} still has {plural(count, 'connection')}" if count else None
 
-    client = _client(arguments)
-    path = _server_path(client, arguments)
+    client = Client.from_flags(arguments)
+    path = server_path(client, arguments)
     body = {key: getattr(arguments, key) for key in ("timeout", "over", "reason", "force")}
     server = client.call("POST", f"{path}/drain", body)
-    left = max(_until(server["drain"]["deadline"]), 0)
+    left = max(_seconds_until(server["drain"]["deadline"]), 0)
     if arguments.wait:
         limit = left + _DRAIN_MARGIN if arguments.wait_timeout is None else arguments.wait_timeout
         server = _wait(client, path, server, limit, remaining)
     count = server["connections"]
     outlook = f"; {plural(count, 'connection')} will be closed within {span(left)}" if count else " and empty"
     return finish(arguments, server, f"{server['address']} is drained{outlook}")
+
+
+def undrain_flags(parser: ArgumentParser) -> None:
+    _wait_flags(parser, "good")
 
 
 def undrain(arguments: Namespace) -> int:
@@ -190,8 +196,8 @@ def undrain(arguments: Namespace) -> int:
         cause = f" ({check['detail']})" if check and not check["ok"] else ""
         return None if server["good"] else f"{server['address']} is {condition}{cause}"
 
-    client = _client(arguments)
-    path = _server_path(client, arguments)
+    client = Client.from_flags(arguments)
+    path = server_path(client, arguments)
     server = client.call("POST", f"{path}/undrain")
     if arguments.wait:
         limit = WAIT_FOR_GOOD if arguments.wait_timeout is None else arguments.wait_timeout
@@ -200,12 +206,17 @@ def undrain(arguments: Namespace) -> int:
     return finish(arguments, server, f"{server['address']} is undrained here, and {condition}")
 
 
+def failback_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("server", metavar="SERVER", nargs="?", help="default: the active or best server")
+    parser.add_argument("--over", type=duration, help="spread the closings over this long")
+
+
 def failback(arguments: Namespace) -> int:
-    client = _client(arguments)
+    client = Client.from_flags(arguments)
     if arguments.server:
-        path = _server_path(client, arguments)
+        path = server_path(client, arguments)
     else:
-        path = f"/api/pools/{_only(_pools(client, arguments))['name']}"
+        path = f"/api/pools/{only_pool(get_pools(client, arguments))['name']}"
     answer = client.call("POST", f"{path}/failback", {"over": arguments.over})
     if answer.get("policy") == "spread":
         return finish(arguments, answer, "Levelling the good servers")
@@ -213,9 +224,9 @@ def failback(arguments: Namespace) -> int:
 
 
 def login(arguments: Namespace) -> int:
-    answer = _client(arguments).call("POST", "/api/login-link")
+    answer = Client.from_flags(arguments).call("POST", "/api/login-link")
     return finish(arguments, answer, answer["url"])
 
 
 def reload(arguments: Namespace) -> int:
-    return finish(arguments, _client(arguments).call("POST", "/api/reload"), "Reloaded")
+    return finish(arguments, Client.from_flags(arguments).call("POST", "/api/reload"), "Reloaded")
