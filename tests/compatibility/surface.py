@@ -1,0 +1,159 @@
+"""What outside programs can rely on, as seen from outside the running service and its commands.
+
+``python -m tests.compatibility.surface`` observes the release, and writes released.json again.
+"""
+
+import http.client
+import json
+import re
+import tempfile
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.kubeconfigs import write_kubeconfig
+from tests.support.pki import Pki
+from tests.support.released import unpack_release
+from tests.support.servers import Client, FakeServer
+from tests.support.service import QUICK, Service, command
+
+FIXTURE = Path(__file__).with_name("released.json")
+_SETTINGS = Path(__file__).with_name("every-setting.toml")
+_POOL, _SERVER = "/api/pools/{pool}", "/api/pools/{pool}/servers/{address}"
+_LOG_BEGINNINGS = (
+    r"Running load balancer api \S+ -> \[",
+    r"Adding server to load balancer api: \S+",
+    r"Removing server from load balancer api: \S+",
+    r"Updated load balancer api server addresses -> \[",
+    r"Server \S+@UNCHECKED->RECOVERING from successful health check",
+    r"Closing 1 connections? to load balancer server \S+@",
+)
+
+
+def _fields(value, path=""):
+    """Each field's path, and then its path and type unless it is null."""
+    yield path
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _fields(item, f"{path}.{key}")
+    elif isinstance(value, list):
+        for item in value:
+            yield from _fields(item, f"{path}[]")
+    elif value is not None:
+        yield f"{path}: " + {bool: "boolean", str: "string"}.get(type(value), "number")
+
+
+def _first_streamed_event(service):
+    with closing(http.client.HTTPConnection(*service.admin, timeout=20)) as connection:
+        connection.request("GET", "/api/events", headers={"Last-Event-ID": "1"})
+        events = (json.loads(line[5:]) for line in connection.getresponse() if line.startswith(b"data:"))
+        return next(event for event in events if event["kind"] == "transition")
+
+
+def _observe_service(folder, pki, env, cleanup):
+    a, b, c = servers = [FakeServer(name, pki.serving(), None) for name in "abc"]
+    for server in servers:
+        cleanup.callback(server.stop)
+    (folder / "list").write_text(f"{c}\n")
+    check = {"ca": pki.ca, "cert": pki.issue("client"), **QUICK}
+    service = Service(folder / "service", {"servers": servers, "check": check}, log={"format": "json"})
+    service.settings["pools"]["found"] = {"listen": "127.0.0.1:0", "discovery": {"path": folder / "list"}}
+    cleanup.callback(service.stop)
+    service.start(env=env).wait_good(*servers).wait_good(c, pool="found")
+    seen = defaultdict(set)
+
+    def call(method, route, body=None, kind=None):
+        answer = service.post(route.format(pool="api", address=a), body, method)
+        seen["routes"].add(f"{method} {route} {answer.status} {answer.headers.get_content_type()}")
+        if kind:
+            seen["fields"].update(_fields(answer.json, kind))
+        return answer
+
+    call("POST", f"{_SERVER}/failback", {"over": 0}, "failback")
+    client = Client(service.listen, pki.trusting())
+    cleanup.callback(client.close)
+    client.ask()
+    call("POST", f"{_SERVER}/drain", {"timeout": 0, "over": 0, "reason": "test", "force": True}, "drain")
+    service.wait(lambda: service.closings(a))
+    call("GET", "/api/pools", kind="pools")
+    call("GET", _POOL, kind="pool")
+    call("GET", _SERVER, kind="server")
+    call("GET", f"{_SERVER}/history?limit=1000&before=&kind=", kind="history")
+    seen["fields"].update(_fields(_first_streamed_event(service), "stream"))
+    for family in text_string_to_metric_families(call("GET", "/metrics").text):
+        for sample in family.samples:
+            seen["metrics"].add(f"{family.type} {sample.name}{{{','.join(sorted(sample.labels))}}}")
+    call("POST", f"{_SERVER}/undrain", kind="undrain")
+    call("POST", f"{_POOL}/failback", {"over": "1s"}, "pool failback")
+    call("PUT", f"{_POOL}/servers", {"servers": [a, b]}, "set servers")
+    call("PUT", f"{_POOL}/default", {"address": c}, "set default")
+    call("POST", "/api/login-link", kind="login")
+    call("POST", "/api/reload", kind="reload")
+    call("GET", "/api/pools/unknown", kind="error")
+    for route in ("/healthz", "/readyz", "/", "/login", "/pools/{pool}/servers/{address}"):
+        call("GET", route)
+    for route, methods in call("GET", "/api/openapi.json").json["paths"].items():
+        seen["routes"].update(f"described {name} {route}" for name in methods if name != "parameters")
+
+    for case, words in {
+        "status": ["status", "--json"],
+        "unknown pool": ["status", "--pool", "unknown"],
+        "bad usage": ["drain"],
+        "unreachable": ["status", "--admin", "127.0.0.1:1"],
+    }.items():
+        done = service.command(*words, **env)
+        seen["exit codes"].add(f"{case}: {done.returncode}")
+        if done.stdout:
+            seen["fields"].update(_fields(json.loads(done.stdout), case))
+    service.stop()
+    lines = [json.loads(line) for line in service.log.splitlines()]
+    seen["fields"].update(_fields(lines, "log"))
+    seen["log"] = {start for start in _LOG_BEGINNINGS for line in lines if re.match(start, line["message"])}
+    return seen
+
+
+def _observe_commands(folder, env):
+    def help_of(*words):
+        return command(folder, *words, "--help", **env).stdout
+
+    names = re.findall(r"^    ([a-z][a-z-]+)(?:  |$)", help_of(), re.MULTILINE)
+    with ThreadPoolExecutor(2) as threads:
+        helps = dict(zip(names, threads.map(help_of, names), strict=True))
+    flags = {
+        f"{name} {flag}"
+        for name, text in helps.items()
+        for flag in re.findall(r"^ +(?:-\w, )?(--[a-z][a-z-]*)", text, re.MULTILINE)
+    }
+    return {"commands": set(names), "flags": flags}
+
+
+def _observe_settings(folder, pki, env):
+    """An unknown key is refused, so each key of a file that is accepted is still a setting."""
+    pem = pki.issue("localhost")
+    (folder / "ca.crt").write_bytes(pki.ca.read_bytes())
+    (folder / "both.pem").write_bytes(pem.read_bytes())
+    for name in ("token", "read-token"):
+        (folder / name).write_text(name)
+    (folder / "list").write_text("127.0.0.1:6443\n")
+    write_kubeconfig(folder / "kubeconfig", "127.0.0.1:6443", pki.ca, pem)
+    (folder / "all.toml").write_text(_SETTINGS.read_text())
+    done = command(folder, "check-config", "all.toml", **env)
+    if done.returncode:
+        return {"settings": {done.stderr}}
+    return {"settings": set(re.findall(r"^([\w.]+) =", _SETTINGS.read_text(), re.MULTILINE))}
+
+
+def observe(folder, env):
+    pki = Pki(folder / "pki")
+    with ExitStack() as cleanup:
+        seen = _observe_service(folder, pki, env, cleanup)
+    return {**seen, **_observe_commands(folder, env), **_observe_settings(folder, pki, env)}
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        surface = observe(Path(scratch), unpack_release(Path(scratch, "release")))
+    FIXTURE.write_text(json.dumps({kind: sorted(surface[kind]) for kind in sorted(surface)}, indent=1) + "\n")
