@@ -1,36 +1,53 @@
 """Installed as a user would, away from the checkout."""
 
+import re
 import shutil
 import sys
+import tomllib
 
 import pytest
 
 from tests.support import needs
 from tests.support.programs import run
+from tests.support.service import BIN
+
+_IMPORT_EVERYTHING = """
+import importlib, pkgutil, lbservice
+for module in pkgutil.walk_packages(lbservice.__path__, "lbservice."):
+    if module.name != "lbservice.__main__":
+        importlib.import_module(module.name)
+"""
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_runs_when_installed(source, tmp_path, make_service, make_server, hold):
+def _floors():
+    declared = tomllib.loads((needs.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    return dict(re.match(r"([\w-]+)(?:\[.*\])?>=([\d.]+)", line).groups() for line in declared)
+
+
+@pytest.mark.parametrize("source", ["wheel at the lowest versions", "git at the newest"])
+def test_it_runs_when_installed(source, tmp_path, make_service, make_server, hold, pki):
     copy, venv = tmp_path / "copy", tmp_path / "venv"
-    shutil.copytree(
-        needs.ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "dropin.cache", "state", "venv")
-    )
-    pip = [sys.executable, "-m", "pip", "-q"]
-    if source == "wheel":
-        run(*pip, "wheel", "--no-deps", "-w", tmp_path, copy)
-        (target,) = tmp_path.glob("*.whl")
+    unwanted = shutil.ignore_patterns(".*", "__pycache__", "dropin.cache", "dist", "state", "venv")
+    shutil.copytree(needs.ROOT, copy, ignore=unwanted)
+    run(BIN / "uv", "venv", "--python", sys.executable, venv)
+    install = [BIN / "uv", "pip", "install", "--python", venv]
+    if source.startswith("wheel"):
+        run(BIN / "uv", "build", "--python", sys.executable, "--wheel", "--out-dir", tmp_path, copy)
+        # Pinned, not left to a resolver, which would quietly pass over a floor that conflicts.
+        floors = [f"{name}=={floor}" for name, floor in _floors().items()]
+        run(*install, *tmp_path.glob("*.whl"), *floors)
     else:
         git = [needs.program("git"), "-c", "user.name=test", "-c", "user.email=test@example.net"]
         for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
             run(*git, *words, cwd=copy)
-        target = f"git+file://{copy}"
-    run(sys.executable, "-m", "venv", venv)
-    run(venv / "bin/pip", "install", "-q", "--no-compile", target)
+        run(*install, f"git+file://{copy}")
     shutil.rmtree(copy)
 
-    service = make_service({"servers": [make_server("a")]}).start(
-        runner=[venv / "bin/twistd", "-n", "lbservice"]
-    )
+    server = make_server("a")
+    service = make_service({"servers": [server], "check": {"ca": pki.ca}})
+    service.start(runner=[venv / "bin/twistd", "-n", "lbservice"]).wait_good(server)
     assert hold(service)[0].server == "a"
-    assert [service.request("GET", path).status for path in ("/", "/static/site.css")] == [200, 200]
-    run(venv / "bin/lbservice", "status", "--state-dir", service.state, cwd=tmp_path)
+    paths = ("/", "/static/site.css", "/metrics", "/api/openapi.json")
+    assert {service.request("GET", path).status for path in paths} == {200}
+    run(venv / "bin/lbservice", "failback", "--state-dir", service.state, cwd=tmp_path)
+    run(venv / "bin/python", "-c", _IMPORT_EVERYTHING, cwd=tmp_path)
