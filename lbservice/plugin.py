@@ -15,6 +15,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from twisted.application.service import Service
@@ -28,8 +29,6 @@ from lbservice.base.log import Log
 from lbservice.config.configuration import Configuration
 from lbservice.config.flags import Flags
 from lbservice.config.load import SettingsLoader
-from lbservice.config.settings import LogSettings
-from lbservice.proxy.capacity import raise_descriptor_limit
 from lbservice.proxy.listener import bound_address
 from lbservice.proxy.ports import Ports
 from lbservice.reporting.log_output import open_output, write_to
@@ -42,7 +41,7 @@ if TYPE_CHECKING:
     from lbservice.admin.rendering import Renderer
     from lbservice.admin.site import AdminSite
 
-# After the grace, this long for the store and the log; then the process exits whatever is stuck.
+# After stop_grace, the store and the log get this long. Then the process exits, whatever is stuck.
 _EXIT_MARGIN = 8.0
 # Time for the clients that waited through a restart, before loading the admin site competes with them.
 _ADMIN_DELAY = 0.05
@@ -76,15 +75,14 @@ def _future_owner(runner: Mapping[str, Any]) -> tuple[int, int] | None:
     return uid, pwd.getpwuid(uid).pw_gid if gid is None else gid
 
 
-def _heed_only_the_first_stop_signal() -> None:
-    """Twisted answers a second one with a traceback."""
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+def _ignore_repeated_stop_signals() -> None:
+    """Twisted answers a second SIGTERM or SIGINT with a traceback."""
+    handlers: dict[int, Any] = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT)}
 
     def stop(number: int, frame: Any) -> None:
         for other in handlers:
             signal.signal(other, signal.SIG_IGN)
-        if callable(handler := handlers[signal.Signals(number)]):
-            handler(number, frame)
+        handlers[number](number, frame)
 
     for number, handler in handlers.items():
         if callable(handler):
@@ -106,7 +104,6 @@ class LoadBalancerService(Service):
         self._source = source
         self._configuration = Configuration.read(source)
         settings = self._configuration.settings
-        self._descriptor_limit = raise_descriptor_limit()
         self._site: AdminSite | None = None
         if runner.get("uid") is not None or runner.get("chroot"):
             # Python's own files may be out of reach afterwards.
@@ -124,50 +121,40 @@ class LoadBalancerService(Service):
         self._url = f"{'https' if settings.admin.cert else 'http'}://{Address(host, port)}"
         self._token_file = settings.admin.token_file or self._folder.path / TOKEN_FILE
         dashboard = settings.admin.public_url or self._url
-        self._directions = f"The dashboard is at {dashboard}/ and its token is in {self._token_file}"
+        self._how_to_log_in = f"The dashboard is at {dashboard}/ and its token is in {self._token_file}"
         if "fileLogObserverFactory" in runner:
             self._log_writer = LogWriter(settings.log, write_to(runner["logFile"]))
             runner["fileLogObserverFactory"] = lambda _: self._log_writer
         else:
             self._log_writer = LogWriter(settings.log, open_output(runner))
             if not runner.get("nodaemon", True):
-                print(self._directions, flush=True)
+                print(self._how_to_log_in, flush=True)
 
     def setServiceParent(self, parent: Any) -> None:
         super().setServiceParent(parent)  # type: ignore[no-untyped-call]
         parent.setComponent(ILogObserver, self._log_writer)
 
     def startService(self) -> None:
-        from twisted.internet import reactor
-
+        reactor: Reactor = import_module("twisted.internet.reactor")
         super().startService()  # type: ignore[no-untyped-call]
-        self._start(reactor)
-
-    def _start(self, reactor: Reactor) -> None:
         make_monotonic(reactor)
         self._log_writer.start()
         self._notifier = Notifier(reactor)
         self._balancer = Balancer(
-            reactor,
-            self._source,
-            self._configuration,
-            self._ports,
-            self._folder,
-            self._descriptor_limit,
-            self._use_log_settings,
+            reactor, self._source, self._configuration, self._ports, self._folder, self._log_writer
         )
         self._balancer.start()
         admin = self._configuration.settings.admin
         cert = str(admin.cert) if admin.cert else None
-        self._folder.leave_contact({"url": self._url, "token_file": str(self._token_file), "cert": cert})
-        _log.info(self._directions)
+        self._folder.write_contact({"url": self._url, "token_file": str(self._token_file), "cert": cert})
+        _log.info(self._how_to_log_in)
         signal.signal(signal.SIGHUP, lambda *_: reactor.callFromThread(self._reload))
-        reactor.callWhenRunning(_heed_only_the_first_stop_signal)
+        reactor.callWhenRunning(_ignore_repeated_stop_signals)
         reactor.callWhenRunning(self._notifier.ready)
         reactor.callLater(_ADMIN_DELAY, lambda: Deferred.fromCoroutine(self._start_admin_site()))
 
     async def _start_admin_site(self) -> None:
-        """Until then, its clients wait in the backlog."""
+        """Its clients wait in the backlog until it has loaded."""
         shared = self._balancer.shared
         while self.running and self._site is None:
             try:
@@ -181,9 +168,6 @@ class LoadBalancerService(Service):
                 await sleep(shared.reactor, _ADMIN_RETRY)
         # What is loaded by now stays for good, and every collection would walk through it again.
         gc.freeze()
-
-    def _use_log_settings(self, settings: LogSettings) -> None:
-        self._log_writer.settings = settings
 
     def _reload(self) -> None:
         Deferred.fromCoroutine(self._balancer.reload("SIGHUP")).addErrback(lambda f: f.trap(UserError))

@@ -38,7 +38,7 @@ Type a command and a server (1, 2, 3, default, or all for the first three):
   revive 1    make it well again
   status, login, help, quit"""
 
-_ACTS: dict[str, Callable[[ToyServer], None]] = {
+_FAULTS: dict[str, Callable[[ToyServer], None]] = {
     "stop": ToyServer.stop,
     "hang": ToyServer.hang,
     "fail": lambda server: setattr(server, "readiness", NOT_READY),
@@ -47,7 +47,7 @@ _ACTS: dict[str, Callable[[ToyServer], None]] = {
 }
 
 
-class Trickle:
+class DemoClients:
     """Clients that keep a connection for a while, as a kubelet does, and reconnect when it is closed."""
 
     def __init__(self, address: Address, trust: ssl.SSLContext) -> None:
@@ -71,7 +71,7 @@ class Trickle:
                 time.sleep(0.3)
 
 
-def _usual_or_any(address: Address) -> str:
+def _usual_or_free_port(address: Address) -> str:
     with suppress(OSError), socket.create_server(address):
         return str(address)
     return f"{address.host}:0"
@@ -89,7 +89,7 @@ def _wait_for_service(service: subprocess.Popen[bytes], state: Path) -> tuple[Cl
     raise Unreachable("the service did not start; see its messages above")
 
 
-def _converse(servers: dict[str, ToyServer], client: Client, trickle: Trickle, state: Path) -> None:
+def _obey_commands(servers: dict[str, ToyServer], client: Client, clients: DemoClients, state: Path) -> None:
     for line in sys.stdin:
         verb, *names = line.lower().split() or ["status"]
         names = ["1", "2", "3"] if names == ["all"] else names
@@ -100,13 +100,13 @@ def _converse(servers: dict[str, ToyServer], client: Client, trickle: Trickle, s
                 flags = dict.fromkeys(("admin", "token_file", "ca", "pool", "json"))
                 remote.status(Namespace(state_dir=str(state), **flags))
                 remote.say(
-                    "  Clients so far: " + ", ".join(f"{k}: {n}" for k, n in sorted(trickle.answers.items()))
+                    "  Clients so far: " + ", ".join(f"{k}: {n}" for k, n in sorted(clients.answers.items()))
                 )
             elif verb == "login":
                 remote.say(client.call("POST", "/api/login-link")["url"])
-            elif verb in _ACTS and names and set(names) <= set(servers):
+            elif verb in _FAULTS and names and set(names) <= set(servers):
                 for name in names:
-                    _ACTS[verb](servers[name])
+                    _FAULTS[verb](servers[name])
                     remote.say(f"{verb}: {servers[name].name} ({servers[name].address})")
             else:
                 print(_HELP, flush=True)
@@ -133,19 +133,22 @@ def demo(arguments: Namespace) -> int:
         authority.cert_pem.write_to_path(ca)
         flags = [f"--server={servers[name].address}" for name in "123"]
         flags += [f"--default={servers['default'].address}", f"--ca={ca}", f"--state-dir={state}"]
-        flags += [f"--listen={_usual_or_any(DEFAULT_LISTEN)}", f"--admin={_usual_or_any(DEFAULT_ADMIN)}"]
+        flags += [
+            f"--listen={_usual_or_free_port(DEFAULT_LISTEN)}",
+            f"--admin={_usual_or_free_port(DEFAULT_ADMIN)}",
+        ]
         command = [sys.executable, "-m", "lbservice", "run", *flags]
         with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True) as service:
             try:
                 client, listen = _wait_for_service(service, state)
-                trickle = Trickle(listen, trust)
+                clients = DemoClients(listen, trust)
                 print()
                 for server in servers.values():
                     remote.say(f"{server.name} is {server.address}")
                 link = client.call("POST", "/api/login-link")["url"]
                 remote.say(f"Open the dashboard (this link logs in, once): {link}")
                 print(f"\n{_HELP}\n", flush=True)
-                _converse(servers, client, trickle, state)
+                _obey_commands(servers, client, clients, state)
             except KeyboardInterrupt:
                 pass
             finally:

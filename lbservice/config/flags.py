@@ -58,12 +58,7 @@ class Flags(usage.Options):
         ("default", None, None, "The server to fall back on."),
         ("policy", None, None, "failover (the default) or spread."),
         ("kubeconfig", None, None, "Supplies the default, the check's credentials and discovery."),
-        (
-            "check",
-            None,
-            None,
-            "tcp, tls, http or https [default: https with a TLS flag or a path, else tcp].",
-        ),
+        ("check", None, None, "tcp, tls, http or https [default: https with TLS flags or a path, else tcp]."),
         ("check-path", None, None, "The path that checks ask for [default: /readyz]."),
         ("ca", None, None, "The CA bundle that servers' certificates must verify against."),
         ("cert", None, None, "The client certificate for checks, with its chain."),

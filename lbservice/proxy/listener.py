@@ -1,18 +1,18 @@
-"""Listening sockets: binding them, and accepting from them into a factory."""
+"""Listening sockets: binding them, and accepting from them."""
 
 import errno
 import socket
 import sys
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from typing import Any
-
-from twisted.internet.defer import Deferred
 
 from lbservice.base.address import Address
 from lbservice.base.clock import Reactor
 from lbservice.base.errors import BadInput
 from lbservice.base.text import describe_os_error
-from lbservice.net.poller import Poller
-from lbservice.net.sockets import CLIENT_OPTIONS, Socket, family_of
+from lbservice.net.poller import Poller, ReactorPoller
+from lbservice.net.sockets import CLIENT_OPTIONS, Socket, family_of, reset
 
 _ACCEPTS_PER_TURN = 32
 _BACKLOG = 65535
@@ -67,48 +67,55 @@ def bound_accepts(port: Any) -> None:
 
 
 class Listener:
-    """A port adopted with a proxy factory, whose protocols are handed the raw socket.
+    """Calls ``on_client`` with each client's socket and address. The caller keeps the listening socket.
 
-    With a ``poller``, accepting moves from the reactor into the relay's loop. The caller keeps the socket.
+    Twisted's own port accepts ever larger batches under a flood, which starves everything else.
     """
 
-    def __init__(self, reactor: Reactor, sock: socket.socket, factory: Any, poller: Poller | None) -> None:
+    def __init__(self, poller: Poller, sock: socket.socket, on_client: Callable[[Socket, Any], None]) -> None:
+        self._on_client = on_client
+        self._poller = poller
         self._sock: Any = sock
         self._family = int(sock.family)
-        self._poller = poller
-        self._port = reactor.adoptStreamPort(sock.fileno(), sock.family, factory)
-        self._port.transport = _raw_socket
-        bound_accepts(self._port)
-        if poller is not None:
-            self._port.stopReading()
-            poller.watch(sock.fileno(), self._accept, writable=False)
+        self._spare = ExitStack()
+        self._reserve_spare()
+        poller.watch(sock.fileno(), self._accept, writable=False)
 
-    def hand_to(self, factory: Any) -> None:
-        self._port.factory = factory
-
-    def stop(self) -> Deferred[Any]:
-        if self._poller is not None:
-            self._poller.unwatch(self._sock.fileno())
-        stopped: Deferred[Any] = self._port.stopListening()
-        return stopped
+    def stop(self) -> None:
+        self._poller.unwatch(self._sock.fileno())
+        self._spare.close()
 
     def _accept(self) -> None:
-        build = self._port.factory.buildProtocol
         for _ in range(_ACCEPTS_PER_TURN):
             try:
-                # socket.accept adds only a Python wrapper to this.
+                # socket.accept adds only a Python wrapper to this, at several microseconds a client.
                 fd, peer = self._sock._accept()
-            except BlockingIOError:
-                return
-            except OSError:
-                # Twisted holds a spare descriptor with which to shed clients when there is no other.
-                self._port.doRead()
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    self._turn_one_away()
                 return
             sock = Socket(self._family, socket.SOCK_STREAM, 0, fd)
             sock.setblocking(False)
-            build(peer).makeConnection(sock)
+            self._on_client(sock, peer)
+
+    def _turn_one_away(self) -> None:
+        """Spends the spare descriptor on it. Left in the backlog, the client would keep the loop spinning."""
+        self._spare.close()
+        with suppress(OSError):
+            reset(self._sock.accept()[0])
+        self._reserve_spare()
+
+    def _reserve_spare(self) -> None:
+        with suppress(OSError):
+            self._spare.enter_context(socket.socket(self._family))
 
 
-def _raw_socket(sock: socket.socket, *_: object) -> socket.socket:
-    sock.setblocking(False)
-    return sock
+def listen_with_transports(reactor: Reactor, sock: socket.socket, factory: Any) -> Listener:
+    """For a factory whose protocols want Twisted's transports, as a web site's do."""
+
+    def adopt(client: Socket, _: object) -> None:
+        # Twisted takes a copy of the socket, which fails if the client has gone or descriptors have run out.
+        with closing(client), suppress(OSError):
+            reactor.adoptStreamConnection(client.fileno(), sock.family, factory)
+
+    return Listener(ReactorPoller(reactor), sock, adopt)

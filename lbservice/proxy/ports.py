@@ -1,7 +1,7 @@
 """The pools' listening ports, which a reload may add, remove or move between pools."""
 
 import socket
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from lbservice.base.address import Address
 from lbservice.base.errors import BadInput
 from lbservice.config.load import overlap
 from lbservice.config.settings import PoolSettings
+from lbservice.net.poller import Poller
 from lbservice.proxy.factory import ProxyFactory
 from lbservice.proxy.listener import Listener, bind, bound_address, prepare
 
@@ -23,19 +24,28 @@ class _Key(NamedTuple):
 class _Port:
     sock: socket.socket
     listener: Listener | None = None
-    inherited: bool = False
+    from_systemd: bool = False
+
+    def stop_accepting(self) -> None:
+        if self.listener is not None:
+            self.listener.stop()
+            self.listener = None
 
 
 def _key(address: Address, pool: str) -> _Key:
     return _Key(address, "" if address.port else pool)
 
 
+def _keys(pools: Mapping[str, PoolSettings]) -> set[_Key]:
+    return {_key(address, pool.name) for pool in pools.values() for address in pool.listen}
+
+
 class Ports:
-    def __init__(self, inherited: Iterable[socket.socket] = ()) -> None:
+    def __init__(self, from_systemd: Iterable[socket.socket] = ()) -> None:
         self._ports: dict[_Key, _Port] = {}
-        for sock in inherited:
+        for sock in from_systemd:
             prepare(sock)
-            self._ports[_key(bound_address(sock), "")] = _Port(sock, inherited=True)
+            self._ports[_key(bound_address(sock), "")] = _Port(sock, from_systemd=True)
 
     def take(self, address: Address, setting: str) -> socket.socket:
         """A socket that is the caller's for good: systemd's if it passed one, else a new one."""
@@ -63,41 +73,27 @@ class Ports:
             raise
         self._ports.update(bound)
 
-    async def make_way_for(self, pools: Mapping[str, PoolSettings]) -> bool:
+    def make_way_for(self, pools: Mapping[str, PoolSettings]) -> bool:
         """Close ports that would block their own replacement, as 127.0.0.1:7445 does 0.0.0.0:7445."""
-        wanted = {_key(address, pool.name) for pool in pools.values() for address in pool.listen}
-        new = wanted - self._ports.keys()
-        blocking = [k for k in self._ports.keys() - wanted if any(overlap(k.address, n.address) for n in new)]
-        await self._close(blocking)
+        new, unwanted = _keys(pools) - self._ports.keys(), self._ports.keys() - _keys(pools)
+        blocking = [key for key in unwanted if any(overlap(key.address, other.address) for other in new)]
+        self._close(blocking)
         return bool(blocking)
 
-    def serve(
-        self,
-        pool: PoolSettings,
-        factory: ProxyFactory,
-        listen: Callable[[socket.socket, ProxyFactory], Listener],
-    ) -> None:
+    def serve(self, pool: PoolSettings, factory: ProxyFactory, poller: Poller) -> None:
         for address in pool.listen:
             port = self._ports[_key(address, pool.name)]
-            if port.listener is None:
-                port.listener = listen(port.sock, factory)
-            else:
-                port.listener.hand_to(factory)
+            port.stop_accepting()
+            port.listener = Listener(
+                poller, port.sock, lambda sock, peer: factory.buildProtocol(peer).makeConnection(sock)
+            )
 
-    async def keep_only(self, pools: Mapping[str, PoolSettings]) -> None:
-        wanted = {_key(address, pool.name) for pool in pools.values() for address in pool.listen}
-        await self._close(list(self._ports.keys() - wanted))
+    def keep_only(self, pools: Mapping[str, PoolSettings]) -> None:
+        self._close(self._ports.keys() - _keys(pools))
 
-    async def _close(self, keys: list[_Key]) -> None:
-        """Every one of them has stopped accepting before this first waits."""
-        stopping = []
+    def _close(self, keys: Iterable[_Key]) -> None:
         for key in keys:
-            port = self._ports[key]
-            if port.listener is not None:
-                stopping.append(port.listener.stop())
-                port.listener = None
+            self._ports[key].stop_accepting()
             # systemd holds its own copy, so the address could not be bound again if it came back.
-            if not port.inherited:
+            if not self._ports[key].from_systemd:
                 self._ports.pop(key).sock.close()
-        for stopped in stopping:
-            await stopped

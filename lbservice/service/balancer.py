@@ -2,7 +2,6 @@
 
 import socket
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -15,15 +14,14 @@ from lbservice.base.text import quoted
 from lbservice.base.workers import Workers
 from lbservice.config.configuration import Configuration
 from lbservice.config.load import SettingsLoader
-from lbservice.config.settings import LogSettings, Settings
+from lbservice.config.settings import Settings
 from lbservice.net.poller import Poller, ReactorPoller
 from lbservice.net.resolver import Resolver, look_up
-from lbservice.proxy.capacity import Descriptors
-from lbservice.proxy.factory import ProxyFactory
-from lbservice.proxy.listener import Listener
+from lbservice.proxy.capacity import Descriptors, raise_descriptor_limit
 from lbservice.proxy.plain_relay import PlainRelay
 from lbservice.proxy.ports import Ports
 from lbservice.proxy.relay import Relay
+from lbservice.reporting.log_writer import LogWriter
 from lbservice.service.pool import Pool, Shared
 from lbservice.store.folder import DATABASE_FILE, StateFolder
 from lbservice.store.history import History
@@ -45,8 +43,7 @@ class Balancer:
         configuration: Configuration,
         ports: Ports,
         folder: StateFolder,
-        descriptor_limit: int,
-        on_log_settings: Callable[[LogSettings], None],
+        log_writer: LogWriter,
     ) -> None:
         """Reads the store, so call it before the reactor runs, and after any fork."""
         self.source = source
@@ -57,14 +54,13 @@ class Balancer:
         self.needs_restart: list[str] = []
         self.stopping = False
         self._ports = ports
-        self._on_log_settings = on_log_settings
+        self._log_writer = log_writer
         self._reload_lock = DeferredLock()
-        self._fast_relay: FastRelay | None = None
 
         relay: Relay = PlainRelay(reactor)
         poller: Poller = ReactorPoller(reactor)
         if configuration.settings.relay != "plain" and sys.platform == "linux":
-            relay = poller = self._fast_relay = FastRelay(reactor)
+            relay = poller = FastRelay(reactor)
         wall, lookups = WallClock(reactor), Workers(reactor, "lookups", 8)
         store = Store(reactor, wall, Workers(reactor, "store", 1), folder.path / DATABASE_FILE)
         store.load()
@@ -73,7 +69,7 @@ class Balancer:
             node=socket.gethostname(),
             wall=wall,
             stalls=StallDetector(reactor),
-            descriptors=Descriptors(descriptor_limit),
+            descriptors=Descriptors(raise_descriptor_limit()),
             relay=relay,
             poller=poller,
             resolver=Resolver(reactor, lambda host: lookups.run(look_up, host)),
@@ -85,7 +81,7 @@ class Balancer:
 
     @property
     def warnings(self) -> list[str]:
-        """About the whole process."""
+        """Those that concern the whole process, and no one pool."""
         warnings = [*self.folder.warnings, *self.shared.store.warnings]
         if self.reload_problem:
             warnings.append(f"the last reload changed nothing: {self.reload_problem}")
@@ -113,7 +109,7 @@ class Balancer:
                 _log.warning(warning)
 
     async def reload(self, actor: str) -> None:
-        """All or nothing. Must not be cancelled."""
+        """Applies the whole file or none of it. Callers must not cancel it."""
         async with self._reload_lock:
             try:
                 await self._reload()
@@ -130,7 +126,7 @@ class Balancer:
     async def stop(self) -> None:
         self.stopping = True
         reactor = self.shared.reactor
-        await self._ports.keep_only({})
+        self._ports.keep_only({})
         deadline = reactor.seconds() + self.configuration.settings.stop_grace
         while reactor.seconds() < deadline and any(pool.factory.clients for pool in self.pools.values()):
             await sleep(reactor, 0.02)
@@ -138,8 +134,6 @@ class Balancer:
             pool.stop("the service stopped")
         self.shared.stalls.stop()
         await self.shared.store.close()
-        if self._fast_relay is not None:
-            self._fast_relay.stop()
 
     async def _reload(self) -> None:
         if self.source.file is None:
@@ -154,48 +148,43 @@ class Balancer:
             for pool in list(self.pools.values()):
                 await pool.change_lock.acquire()
                 locks.callback(pool.change_lock.release)
-            await self._switch_to(new)
+            self._switch_to(new)
 
-    async def _switch_to(self, new: Configuration) -> None:
+    def _switch_to(self, new: Configuration) -> None:
         old, wanted = self.configuration.settings, new.settings
-        made_way = await self._ports.make_way_for(wanted.pools)
         if self.stopping:
             raise Unavailable("the service is stopping")
+        made_way = self._ports.make_way_for(wanted.pools)
         try:
             self._ports.bind_new(wanted.pools)
         except BadInput:
             if made_way:
                 self._ports.bind_new(old.pools)
                 for pool in self.pools.values():
-                    self._ports.serve(pool.settings, pool.factory, self._listen)
+                    self._ports.serve(pool.settings, pool.factory, self.shared.poller)
             raise
         self.needs_restart = _fixed_at_start(old, wanted)
         settings = replace(wanted, state_dir=old.state_dir, relay=old.relay)
-        if any(name.startswith("admin") for name in self.needs_restart):
-            self.configuration = Configuration(
-                replace(settings, admin=old.admin), new.credentials, self.configuration.admin_secrets
-            )
-        else:
-            self.configuration = replace(new, settings=settings)
+        secrets = new.admin_secrets
+        if (old.admin.listen, bool(old.admin.cert)) != (wanted.admin.listen, bool(wanted.admin.cert)):
+            settings, secrets = replace(settings, admin=old.admin), self.configuration.admin_secrets
+        self.configuration = Configuration(settings, new.credentials, secrets)
         retired = [pool for name, pool in self.pools.items() if name not in wanted.pools]
         self._configure_pools()
-        await self._ports.keep_only(wanted.pools)
+        self._ports.keep_only(wanted.pools)
         for pool in retired:
             pool.stop("a reload removed its pool")
             pool.log.info(f"Stopped load balancer {pool.name}")
 
     def _configure_pools(self) -> None:
         settings = self.configuration.settings
-        self._on_log_settings(settings.log)
+        self._log_writer.settings = settings.log
         self.pools = {name: self.pools.get(name) or Pool(self.shared, name) for name in settings.pools}
         for name, pool in self.pools.items():
             wanted = settings.pools[name]
             pool.configure(wanted, self.configuration.credentials[name], self._ports.addresses_of(wanted))
             pool.log_connections(settings.log.connections)
-            self._ports.serve(wanted, pool.factory, self._listen)
-
-    def _listen(self, sock: socket.socket, factory: ProxyFactory) -> Listener:
-        return Listener(self.shared.reactor, sock, factory, self._fast_relay)
+            self._ports.serve(wanted, pool.factory, self.shared.poller)
 
 
 def _fixed_at_start(old: Settings, new: Settings) -> list[str]:

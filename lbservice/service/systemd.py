@@ -2,7 +2,6 @@
 
 import os
 import socket
-from collections.abc import MutableMapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,17 +40,15 @@ def inherited_sockets() -> list[socket.socket]:
 class Notifier:
     """Does nothing unless systemd listens. The reactor feeds the watchdog, so a stuck one shows."""
 
-    def __init__(self, clock: Clock, environment: MutableMapping[str, str] = os.environ) -> None:
+    def __init__(self, clock: Clock) -> None:
         self._alarm = Alarm(clock, self._feed_watchdog)
-        self._sock: socket.socket | None = None
-        name = environment.get("NOTIFY_SOCKET", "")
+        name = os.environ.get("NOTIFY_SOCKET", "")
         self._address = "\0" + name[1:] if name.startswith("@") else name
-        if name:
-            # Made now, since there may be no descriptor to spare later.
-            self._sock = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-            self._sock.setblocking(False)
-        microseconds = environment.get("WATCHDOG_USEC", "")
-        is_ours = environment.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
+        # Made now, since there may be no descriptor to spare later.
+        self._sock = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._sock.setblocking(False)
+        microseconds = os.environ.get("WATCHDOG_USEC", "")
+        is_ours = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
         self._period = int(microseconds) / 3e6 if microseconds.isdigit() and is_ours else 0.0
 
     def ready(self) -> None:
@@ -70,6 +67,6 @@ class Notifier:
         self._alarm.set(self._period)
 
     def _send(self, message: str) -> None:
-        if self._sock is not None:
+        if self._address:
             with suppress(OSError):
                 self._sock.sendto(message.encode(), self._address)

@@ -25,14 +25,14 @@ class StateFolder:
         self._owner = owner
 
     def claim(self) -> None:
-        """Only another process on the folder is an error. Without a folder, the proxy still runs."""
+        """Make and lock the folder. If that fails the proxy still runs, unless another process has it."""
         try:
             is_new = not self.path.exists()
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             if is_new or not any(self.path.iterdir()):
                 with suppress(OSError):
                     self.path.chmod(0o700)
-                    self._hand_over(self.path)
+                    self._give_to_owner(self.path)
             # Held for as long as the process lives. Locking the folder itself works on a read-only disk.
             fcntl.flock(os.open(self.path, os.O_RDONLY | os.O_DIRECTORY), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -43,7 +43,7 @@ class StateFolder:
             self.warnings.append(f"the state folder {self.path} cannot be used: {describe_os_error(error)}")
 
     def admin_token(self) -> str:
-        """Generated at the first start. One that cannot be kept is known to nobody, so nothing can change."""
+        """Generated at the first start. If it cannot be written, nobody knows it and nobody can log in."""
         path = self.path / TOKEN_FILE
         token = secrets.token_urlsafe(32)
         try:
@@ -55,7 +55,7 @@ class StateFolder:
             self.warnings.append(f"nobody can log in, since the admin token in {path} is not usable: {cause}")
         return token
 
-    def leave_contact(self, contact: dict[str, str | None]) -> None:
+    def write_contact(self, contact: dict[str, str | None]) -> None:
         """Tell the command line where the admin site is."""
         with suppress(OSError):
             self._write(self.path / CONTACT_FILE, json.dumps(contact) + "\n")
@@ -67,9 +67,9 @@ class StateFolder:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        self._hand_over(draft)
+        self._give_to_owner(draft)
         draft.replace(path)
 
-    def _hand_over(self, path: Path) -> None:
+    def _give_to_owner(self, path: Path) -> None:
         if self._owner is not None:
             os.chown(path, *self._owner, follow_symlinks=False)
