@@ -1,8 +1,15 @@
 """Errors that are shown to people. Each message names the cause, and where it can, the fix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(Exception):
     """An expected failure: its message is shown, and no traceback."""
+
+    def __init__(self, problem: str = "", fix: str = "") -> None:
+        super().__init__(f"{problem}; {fix}" if fix else problem)
+        self.problem, self.fix = problem, fix
 
 
 class BadInput(UserError):
@@ -11,6 +18,10 @@ class BadInput(UserError):
 
 class MissingFile(BadInput):
     """A file that a setting names does not exist."""
+
+
+class PortInUse(BadInput):
+    """Another socket holds a listening address."""
 
 
 class NotFound(UserError):
@@ -23,3 +34,12 @@ class Refused(UserError):
 
 class Unavailable(UserError):
     """The change cannot be kept just now."""
+
+
+@contextmanager
+def blaming(place: object) -> Iterator[None]:
+    """Puts the name of a setting, a file or a line before the message of any BadInput."""
+    try:
+        yield
+    except BadInput as error:
+        raise type(error)(f"{place}: {error.problem}", error.fix) from None

@@ -1,7 +1,7 @@
 """What a check or a dial found: the vocabulary in which the registry is told facts."""
 
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum
 
 
 class Outcome(StrEnum):
@@ -16,18 +16,39 @@ class Outcome(StrEnum):
     OWN_ADDRESS = "own_address"
 
 
+class Cause(Enum):
+    """Why something failed, where its outcome does not say enough. Each value is the advice to give."""
+
+    NO_SUCH_NAME = "correct the name, add it to DNS or /etc/hosts, or use an IP address"
+    PROXY = "check the proxy setting, and that the proxy runs and allows this port"
+    NOT_TLS = "the port does not speak TLS; use an http or tcp check"
+    NOT_HTTP = "the port does not speak plain HTTP; use an https, tls or tcp check"
+    UNTRUSTED = "set check.ca (--ca) to the CA that signed the server's certificate"
+    WRONG_NAME = "add that name to the certificate, or set check.server_name to one that it has"
+    EXPIRED = "renew the server's certificate"
+    NOT_YET_VALID = "set this node's clock, or the server's"
+    CLIENT_CERTIFICATE = "set check.cert and check.key (--cert, --key) to a pair that the server accepts"
+    FORBIDDEN = "give credentials that may read the list"
+    NO_SUCH_PATH = "correct check.path (--check-path)"
+    BAD_REQUEST = "if the port speaks TLS, use an https check"
+    NOT_READY = "the server says that it is not ready; see its own log"
+    NO_SPACE = "compact, defragment and disarm it"
+
+
 @dataclass(frozen=True, slots=True)
 class Finding:
     outcome: Outcome
     detail: str
     warning: str | None = None
     certificate_expiry: float | None = None
+    cause: Cause | None = None
 
 
 class Fault(Exception):
     """A dial or an exchange went wrong."""
 
-    def __init__(self, outcome: Outcome, detail: str) -> None:
-        super().__init__(detail)
-        self.outcome = outcome
-        self.detail = detail
+    def __init__(self, outcome: Outcome, detail: str, cause: Cause | None = None) -> None:
+        self.outcome, self.detail, self.cause = outcome, detail, cause
+
+    def __str__(self) -> str:
+        return self.detail

@@ -1,11 +1,11 @@
-"""Threads for the calls that can block: name lookups, files and the database."""
+"""Work in the background: coroutines, and threads for the calls that can block."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
-from twisted.internet.defer import Deferred
+from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.threads import deferToThreadPool
 from twisted.python.threadpool import ThreadPool
 
@@ -13,6 +13,11 @@ from lbservice.base.clock import Reactor
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+def spawn(work: Coroutine[Any, Any, None]) -> Deferred[None]:
+    """Runs until it ends or is cancelled. Cancelling it logs no error."""
+    return Deferred.fromCoroutine(work).addErrback(lambda failure: failure.trap(CancelledError))
 
 
 class Workers:

@@ -7,8 +7,9 @@ from twisted.internet.defer import Deferred, DeferredSemaphore
 
 from lbservice.base.address import Address
 from lbservice.base.clock import Reactor, WallClock, sleep
-from lbservice.base.errors import BadInput
+from lbservice.base.errors import BadInput, PortInUse
 from lbservice.base.log import Log
+from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.base.text import plural
 from lbservice.cli.examination import OK, PROBLEM, WARNING, Examination, Report, fix_for
 from lbservice.cli.exits import Exit
@@ -27,8 +28,8 @@ _DISCOVERY_TIMEOUT = 10.0
 _AT_ONCE = 32
 
 
-class _Scratch:
-    """What a service saved, to be changed in memory only."""
+class _SavedInMemory:
+    """What the service has saved. The doctor's changes to it are never written."""
 
     def __init__(self, saved: Saved) -> None:
         self._saved = saved
@@ -50,33 +51,31 @@ def _examine_settings(network: Network, report: Report) -> None:
         try:
             bind(address, pool.label("listen"), pool.freebind).close()
             report.add(OK, "listen", f"{address} is free")
+        except PortInUse as error:
+            report.add(WARNING, "listen", f"{address} is in use", f"fine if lbservice runs; else {error.fix}")
         except BadInput as error:
-            cause, _, fix = str(error).partition("; ")
-            if "in use" in cause:
-                report.add(WARNING, "listen", f"{address} is in use", f"fine if lbservice runs; else {fix}")
-            else:
-                report.add(PROBLEM, "listen", cause, fix or "choose another address")
-    for warning in credentials.warnings:
-        found, _, fix = warning.partition("; ")
-        report.add(WARNING, "settings", found, fix or "give a CA, and do not skip verification")
-    if credentials.access.tls and credentials.access.tls.client_expiry:
-        report.expiry(
-            "client cert", credentials.access.tls.client_expiry, "renew the checks' client certificate"
-        )
+            report.add(PROBLEM, "listen", error.problem, error.fix or "choose another address")
+    for concern in credentials.concerns:
+        report.add(WARNING, "settings", concern.problem, concern.fix or "give a CA, and verify against it")
+    if (tls := credentials.access.tls) and tls.client_expiry:
+        report.expiry("client cert", tls.client_expiry, "renew the checks' client certificate")
 
 
-async def _examine_source(
-    reactor: Reactor, source: Source, report: Report, step: str, if_forbidden: str
-) -> None:
+async def _examine_source(reactor: Reactor, source: Source, report: Report, step: str) -> None:
     health, deadline = source.health, reactor.seconds() + _DISCOVERY_TIMEOUT
     while health.last_success is None and not health.failing and reactor.seconds() < deadline:
         await sleep(reactor, 0.02)
     source.stop()
     if health.last_success is not None:
         report.add(OK, step, health.detail)
+    elif health.last_error and not health.fault:
+        report.add(PROBLEM, step, health.last_error[1], f"correct the {step} settings, or what they name")
     else:
-        cause = health.last_error[1] if health.last_error else "timed out"
-        report.add(PROBLEM, step, cause, if_forbidden if "HTTP 40" in cause else fix_for(cause))
+        fault = health.fault or Fault(Outcome.TIMEOUT, "timed out")
+        lacks_role = step == "fleet" and fault.cause is Cause.FORBIDDEN
+        report.add(
+            PROBLEM, step, fault.detail, "apply deploy/fleet-rbac.yaml" if lacks_role else fix_for(fault)
+        )
 
 
 async def _examine_pool(network: Network, saved: Saved) -> list[Report]:
@@ -84,7 +83,9 @@ async def _examine_pool(network: Network, saved: Saved) -> list[Report]:
     report = Report(f"pool {pool.name}")
     _examine_settings(network, report)
 
-    members = Membership(pool.name, reactor, WallClock(reactor), _Scratch(saved), lambda why, actor: None)
+    members = Membership(
+        pool.name, reactor, WallClock(reactor), _SavedInMemory(saved), lambda why, actor: None
+    )
     members.configure(Seed.of(pool, credentials))
     if credentials.kubeconfig_server:
         await offer_unless_own(members, network.dialer, credentials.kubeconfig_server)
@@ -92,10 +93,10 @@ async def _examine_pool(network: Network, saved: Saved) -> list[Report]:
     context = SourceContext(reactor, Log(pool.name), network, network.workers, network.workers)
     if pool.discovery.can_start(credentials.waiting):
         source = ListSource(context, pool.discovery, credentials.access.tls is not None, members, None)
-        await _examine_source(reactor, source, report, "discovery", "give credentials that may read the list")
+        await _examine_source(reactor, source, report, "discovery")
     if pool.fleet and not credentials.waiting:
         fleet = FleetSource(context, pool.fleet, lambda orders: None)
-        await _examine_source(reactor, fleet, report, "fleet", "apply deploy/fleet-rbac.yaml")
+        await _examine_source(reactor, fleet, report, "fleet")
     members.stop()
     if not _known(members):
         report.add(PROBLEM, "servers", "there is none", "name one in servers or default")

@@ -8,7 +8,7 @@ from cryptography import x509
 
 from lbservice.base.address import Address, as_ip, is_wildcard
 from lbservice.base.clock import within
-from lbservice.base.outcome import Fault, Outcome
+from lbservice.base.outcome import Fault, Finding, Outcome
 from lbservice.base.text import rfc3339, span
 from lbservice.cli.oneshot import Network
 from lbservice.health.probes import make_probe
@@ -18,33 +18,18 @@ from lbservice.net.tls import covers, expiry_of, names_in
 OK, WARNING, PROBLEM = "ok", "warning", "PROBLEM"
 _SOON = 30 * 86400
 
-# The first whose words are in a fault's text applies.
-_FIXES = [
-    ("own listening address", "name the real server, not the balancer"),
-    ("failed, not the server", "check the proxy setting, and that the proxy runs and allows this port"),
-    ("does not resolve", "correct the name, add it to DNS or /etc/hosts, or use an IP address"),
-    ("refused", "start the server, or correct its port"),
-    ("not signed by", "set check.ca (--ca) to the CA that signed the server's certificate"),
-    ("is not for", "add that name to the certificate, or set check.server_name to one that it has"),
-    ("has expired", "renew the server's certificate"),
-    ("not valid yet", "set this node's clock, or the server's"),
-    ("certificate required", "set check.cert and check.key (--cert, --key)"),
-    ("unknown ca", "use a client certificate from the CA that the server trusts"),
-    ("bad certificate", "set check.cert and check.key to a client certificate that the server accepts"),
-    ("wrong version number", "the port does not speak TLS; use an http or tcp check"),
-    ("is not HTTP", "the port does not speak plain HTTP; use an https, tls or tcp check"),
-    ("lacks credentials", "set check.cert, check.token_file or kubeconfig; until then only a hang is seen"),
-    ("announced its shutdown", "wait for the server to come back"),
-    ("HTTP 404", "correct check.path (--check-path)"),
-    ("HTTP 400", "if the port speaks TLS, use an https check"),
-    ("HTTP ", "the server says that it is not ready; see its own log"),
-    ("timed out", "check routes and firewalls between this node and the server, and that it is not hung"),
-]
+_FIXES = {
+    Outcome.OWN_ADDRESS: "name the real server, not the balancer",
+    Outcome.REFUSED: "start the server, or correct its port",
+    Outcome.UNAUTHORIZED: "set check.cert, check.token_file or kubeconfig; until then only a hang is seen",
+    Outcome.SHUTDOWN: "wait for the server to come back",
+    Outcome.TIMEOUT: "check routes and firewalls between this node and the server, and that it is not hung",
+}
 
 
-def fix_for(cause: str) -> str:
+def fix_for(found: Fault | Finding) -> str:
     fallback = "check the address and the check's type, and see the server's own log"
-    return next((fix for words, fix in _FIXES if words in cause), fallback)
+    return found.cause.value if found.cause else _FIXES.get(found.outcome, fallback)
 
 
 @dataclass(slots=True)
@@ -75,15 +60,14 @@ class Examination:
         self._report = Report(f"{server} ({role})")
 
     async def run(self) -> Report:
+        timeout = self._pool.connect_timeout + self._pool.check.timeout
         try:
             for step in (self._name, self._connection, self._handshake, self._check):
                 self._step = step.__name__.lstrip("_")
-                await within(
-                    self._network.reactor, self._pool.connect_timeout + self._pool.check.timeout, step()
-                )
+                await within(self._network.reactor, timeout, step())
         except (Fault, TimeoutError) as error:
-            cause = str(error) or "timed out"
-            self._report.add(PROBLEM, self._step, cause, fix_for(cause))
+            fault = error if isinstance(error, Fault) else Fault(Outcome.TIMEOUT, "timed out")
+            self._report.add(PROBLEM, self._step, fault.detail, fix_for(fault))
         if self._certificate is not None:
             self._report.expiry("expiry", expiry_of(self._certificate), "renew the server's certificate")
             await self._coverage(self._certificate)
@@ -108,20 +92,17 @@ class Examination:
         access = self._network.credentials.check_access
         if access.tls is None:
             return
-        client = self._network.client_for(
-            Address(self._server.host, self._pool.check.port or self._server.port)
-        )
+        port = self._pool.check.port or self._server.port
+        client = self._network.client_for(Address(self._server.host, port))
         try:
             await client.connect()
         finally:
-            self._certificate = client.channel.certificate if client.channel else None
+            self._certificate = client.certificate
             client.close()
-        found = (
-            f"verified as {access.names_for(self._server)[0]}"
-            if access.verifies
-            else "done, but not verified"
+        name = access.names_for(self._server)[0]
+        self._report.add(
+            OK, self._step, f"verified as {name}" if access.verifies else "done, but not verified"
         )
-        self._report.add(OK, self._step, found)
 
     async def _check(self) -> None:
         probe = make_probe(self._network.connector, self._pool, self._network.credentials, self._server)
@@ -131,12 +112,12 @@ class Examination:
         probe.disconnect()
         if finding.outcome is not Outcome.PASSED:
             verdict = WARNING if finding.outcome is Outcome.UNAUTHORIZED else PROBLEM
-            self._report.add(verdict, self._step, finding.detail, fix_for(finding.detail))
+            self._report.add(verdict, self._step, finding.detail, fix_for(finding))
         elif took > self._pool.check.timeout:
             found = f"{finding.detail}, but only after {span(took)}"
             self._report.add(PROBLEM, self._step, found, "raise check.timeout, or relieve the server")
         elif finding.warning:
-            self._report.add(WARNING, self._step, *finding.warning.split("; ", 1))
+            self._report.add(WARNING, self._step, finding.warning)
         else:
             self._report.add(OK, self._step, f"{finding.detail} in {span(took)}")
 
@@ -157,9 +138,7 @@ class Examination:
                 self._report.add(OK, "clients", f"the certificate covers {host}")
             else:
                 usable = [name[4:] for name in names if name.startswith("DNS:") and "*" not in name]
-                example = server_name or (
-                    "kubernetes" if "kubernetes" in usable else next(iter(usable), "NAME")
-                )
+                example = server_name or min(usable, key=lambda name: name != "kubernetes", default="NAME")
                 self._report.add(
                     WARNING if server_name else PROBLEM,
                     "clients",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
-from twisted.internet.defer import Deferred
+from twisted.internet.defer import maybeDeferred
 from twisted.python.failure import Failure
 
 from lbservice.base.address import Address
@@ -28,7 +28,8 @@ def run_once(work: Callable[[Reactor], Coroutine[Any, Any, T]]) -> T:
     results: list[T | Failure] = []
 
     def start() -> None:
-        Deferred.fromCoroutine(work(reactor)).addBoth(results.append).addBoth(lambda _: reactor.stop())
+        # maybeDeferred also catches what ``work`` raises before it has made its coroutine.
+        maybeDeferred(work, reactor).addBoth(results.append).addBoth(lambda _: reactor.stop())
 
     make_monotonic(reactor)
     reactor.callWhenRunning(start)

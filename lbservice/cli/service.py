@@ -51,14 +51,10 @@ def check_config(words: Sequence[str]) -> int:
             f"  {credentials.check_type} check{path} every {span(check.interval)}; "
             f"timeout {span(check.timeout)}; fall {check.fall}; rise {check.rise}"
         )
-        access = credentials.access
-        shown = ["client certificate"] * bool(access.tls and access.tls.client_expiry) + ["token"] * bool(
-            access.token
-        )
-        say(
-            f"  credentials: {', '.join(shown) or 'none'}; "
-            f"discovery: {pool.discovery.type}; fleet: {pool.fleet or 'off'}"
-        )
+        tls, token = credentials.access.tls, credentials.access.token
+        held = ["client certificate"] * bool(tls and tls.client_expiry) + ["token"] * bool(token)
+        shown = ", ".join(held) or "none"
+        say(f"  credentials: {shown}; discovery: {pool.discovery.type}; fleet: {pool.fleet or 'off'}")
         for warning in credentials.warnings:
             say(f"  warning: {warning}")
     return Exit.DONE

@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 
 from OpenSSL import SSL
 
-from lbservice.base.errors import BadInput
-from lbservice.config.credentials import blaming, read_pem
-from lbservice.config.files import read_token
+from lbservice.base.errors import BadInput, blaming
+from lbservice.config.credentials import SecretReader
 from lbservice.config.settings import AdminSettings
 from lbservice.net.tls import use_key_pair
 
@@ -19,18 +18,18 @@ class AdminSecrets:
 
 
 def load_admin_secrets(admin: AdminSettings) -> AdminSecrets:
+    files = SecretReader()
     with blaming("admin.token_file"):
-        token = read_token(admin.token_file) if admin.token_file else None
+        token = files.token(admin.token_file)
     with blaming("admin.read_token_file"):
-        reader = read_token(admin.read_token_file) if admin.read_token_file else None
+        reader = files.token(admin.read_token_file)
         if reader and reader == token:
             raise BadInput("it holds the admin token, so it could do more than read")
     tls = None
-    if admin.cert:
-        with blaming("admin.key"):
-            key = read_pem(admin.key) if admin.key else None
-        with blaming("admin.cert"):
-            cert = read_pem(admin.cert)
+    with blaming("admin.key"):
+        key = files.pem(admin.key)
+    with blaming("admin.cert"):
+        if cert := files.pem(admin.cert):
             tls = SSL.Context(SSL.TLS_SERVER_METHOD)
             tls.set_min_proto_version(SSL.TLS1_2_VERSION)
             use_key_pair(tls, cert, key or cert)

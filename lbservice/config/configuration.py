@@ -23,8 +23,8 @@ class Configuration:
         settings = source.load()
         credentials = {}
         for name, pool in settings.pools.items():
-            # Files that a pool already uses are its credential watch's business. After --uid they may be
-            # unreadable, and that must not stand in the way of an unrelated change.
+            # The credential watch reads the files that are already in use. After --uid they may be
+            # unreadable, which must not block an unrelated change.
             old = (running or {}).get(name)
             same = old is not None and _credential_inputs(old[0]) == _credential_inputs(pool)
             credentials[name] = old[1] if old and same else load_credentials(pool)

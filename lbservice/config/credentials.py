@@ -1,15 +1,14 @@
 """Loads what a pool's checks and discovery need from disk. All of it blocks."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from lbservice.base.address import Address
-from lbservice.base.errors import BadInput, MissingFile
-from lbservice.config.files import check_token, decode_text, read_file
-from lbservice.config.kubeconfig import Kubeconfig, parse_kubeconfig
+from lbservice.base.errors import BadInput, MissingFile, UserError, blaming
+from lbservice.config.files import MAX_FILE_SIZE, check_token, decode_text, read_file
+from lbservice.config.kubeconfig import parse_kubeconfig
 from lbservice.config.settings import PoolSettings
 from lbservice.net.channel import ServerAccess
 from lbservice.net.tls import ClientTls, Pem
@@ -28,9 +27,13 @@ class Credentials:
     kubeconfig_server: Address | None = None
     # True until the kubeconfig exists: there is nothing to discover with.
     waiting: bool = False
-    warnings: tuple[str, ...] = ()
+    concerns: tuple[UserError, ...] = field(default=(), compare=False)
     digest: bytes = b""
     stamps: dict[Path, Stamp] = field(default_factory=dict, compare=False)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(map(str, self.concerns))
 
     @property
     def check_access(self) -> ServerAccess:
@@ -42,52 +45,36 @@ def connection_inputs(pool: PoolSettings, credentials: Credentials) -> object:
     return (credentials, pool.check, pool.proxy, pool.proxy_protocol, pool.discovery.name)
 
 
-def stamps_of(paths: Iterable[Path]) -> dict[Path, Stamp]:
-    stamps: dict[Path, Stamp] = {}
-    for path in paths:
-        try:
-            found = path.stat()
-            stamps[path] = (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-        except OSError:
-            stamps[path] = None
-    return stamps
-
-
-def read_pem(path: Path) -> Pem:
-    return Pem(read_file(path, _LARGEST_PEM), str(path))
-
-
-@contextmanager
-def blaming(setting: str) -> Iterator[None]:
+def stamp_of(path: Path) -> Stamp:
+    """Changes whenever the file does."""
     try:
-        yield
-    except BadInput as error:
-        raise type(error)(f"{setting}: {error}") from None
+        found = path.stat()
+    except OSError:
+        return None
+    return (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
-class _Reader:
+class SecretReader:
     """Notes every file that it reads, so that they can be watched."""
 
     def __init__(self) -> None:
         self.stamps: dict[Path, Stamp] = {}
         self.digest = hashlib.sha256()
-        self._pems: dict[Path, Pem] = {}
+        self._contents: dict[Path, bytes] = {}
+
+    def _read(self, path: Path, limit: int) -> bytes:
+        # Once only, so that a file that is both certificate and key cannot rotate between the two.
+        if path not in self._contents:
+            self.stamps[path] = stamp_of(path)
+            self._contents[path] = read_file(path, limit)
+            self.digest.update(self._contents[path])
+        return self._contents[path]
 
     def text(self, path: Path) -> str:
-        self.stamps.update(stamps_of([path]))
-        data = read_file(path)
-        self.digest.update(data)
-        return decode_text(data, path)
+        return decode_text(self._read(path, MAX_FILE_SIZE), path)
 
     def pem(self, source: Pem | Path | None) -> Pem | None:
-        if not isinstance(source, Path):
-            return source
-        # Read once, so that a file that is both certificate and key cannot rotate between the two.
-        if source not in self._pems:
-            self.stamps.update(stamps_of([source]))
-            self._pems[source] = read_pem(source)
-            self.digest.update(self._pems[source].data)
-        return self._pems[source]
+        return Pem(self._read(source, _LARGEST_PEM), str(source)) if isinstance(source, Path) else source
 
     def token(self, source: str | Path | None) -> str | None:
         return check_token(self.text(source), source) if isinstance(source, Path) else source
@@ -95,29 +82,22 @@ class _Reader:
 
 def load_credentials(pool: PoolSettings, may_wait: bool = True) -> Credentials:
     """With ``may_wait``, a kubeconfig that is not there yet gives tcp checks instead of an error."""
-    reader = _Reader()
+    reader, check = SecretReader(), pool.check
+    kube = ca = cert = key = token = None
     try:
-        return _load(pool, reader)
+        if pool.kubeconfig:
+            with blaming(pool.label("kubeconfig")):
+                kube = parse_kubeconfig(reader.text(pool.kubeconfig), pool.kubeconfig, pool.context)
+                ca = None if check.ca else reader.pem(kube.ca)
+                cert, key = (None, None) if check.cert else (reader.pem(kube.cert), reader.pem(kube.key))
+                token = None if check.token_file else reader.token(kube.token)
     except MissingFile as error:
-        is_kubeconfigs = str(error).startswith(f"{pool.label('kubeconfig')}: ")
-        if not (is_kubeconfigs and may_wait):
+        if not may_wait:
             raise
         if not (pool.servers or pool.default or pool.discovery.needs_no_server):
-            raise BadInput(f"{error}; to start before it does, also name a server or a default") from None
-        warning = f"{error}; using tcp checks until it does"
-        return Credentials("tcp", ServerAccess(), waiting=True, warnings=(warning,), stamps=reader.stamps)
-
-
-def _load(pool: PoolSettings, reader: _Reader) -> Credentials:
-    check = pool.check
-    kube: Kubeconfig | None = None
-    ca = cert = key = token = None
-    if pool.kubeconfig:
-        with blaming(pool.label("kubeconfig")):
-            kube = parse_kubeconfig(reader.text(pool.kubeconfig), pool.kubeconfig, pool.context)
-            ca = None if check.ca else reader.pem(kube.ca)
-            cert, key = (None, None) if check.cert else (reader.pem(kube.cert), reader.pem(kube.key))
-            token = None if check.token_file else reader.token(kube.token)
+            raise BadInput(str(error), "to start before it does, also name a server or a default") from None
+        concern = UserError(str(error), "using tcp checks until it does")
+        return Credentials("tcp", ServerAccess(), waiting=True, concerns=(concern,), stamps=reader.stamps)
     with blaming(pool.label("check.ca")):
         ca = ca or reader.pem(check.ca)
     with blaming(pool.label("check.cert")):
@@ -129,31 +109,28 @@ def _load(pool: PoolSettings, reader: _Reader) -> Credentials:
 
     plaintext = check.type == "http" or bool(kube and kube.plaintext)
     verify = not (check.insecure or (kube and kube.insecure and not check.ca))
-    wants_tls = (
-        check.uses_tls or bool(ca or cert or pool.fleet) or not verify or pool.discovery.type == "kubernetes"
-    )
+    asks_kubernetes = pool.fleet or pool.discovery.type == "kubernetes"
     tls = None
-    if wants_tls and not plaintext:
+    if (check.uses_tls or ca or cert or asks_kubernetes or not verify) and not plaintext:
         if ca:
             with blaming(pool.label("check.ca" if check.ca else "kubeconfig")):
                 ca.certificates()
         with blaming(pool.label("check.cert" if check.cert else "kubeconfig")):
             tls = ClientTls(ca, cert, key, verify)
 
-    access = ServerAccess(
-        tls, token, check.server_name or (kube and kube.server_name) or None, pool.discovery.name
-    )
+    server_name = check.server_name or (kube.server_name if kube else None)
+    access = ServerAccess(tls, token, server_name, pool.discovery.name)
     check_type = {"https": "http", "tls": "tcp"}.get(check.type, check.type) if plaintext else check.type
-    warnings = []
+    server, concerns = kube.server if kube else None, tuple(_concerns(check_type, access))
+    return Credentials(check_type, access, server, False, concerns, reader.digest.digest(), reader.stamps)
+
+
+def _concerns(check_type: str, access: ServerAccess) -> Iterator[UserError]:
     if check_type == "tcp":
-        warnings.append(
-            "a tcp check cannot see a hung process; use an https or http check if the servers have one"
+        yield UserError(
+            "a tcp check cannot see a hung process", "use an https or http check if the servers have one"
         )
-    if tls and not verify:
-        warnings.append("servers' certificates are not verified")
-    if token and not access.verifies:
-        warnings.append("the token is not sent, since servers are not verified over TLS")
-    server = kube.server if kube else None
-    return Credentials(
-        check_type, access, server, False, tuple(warnings), reader.digest.digest(), reader.stamps
-    )
+    if access.tls and not access.verifies:
+        yield UserError("servers' certificates are not verified")
+    if access.token and not access.verifies:
+        yield UserError("the token is not sent, since servers are not verified over TLS")

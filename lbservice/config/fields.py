@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
-from lbservice.base.errors import BadInput
+from lbservice.base.errors import BadInput, blaming
 from lbservice.base.text import printable, quoted
 from lbservice.config.files import decode_text
 from lbservice.config.values import nearest
@@ -15,7 +15,7 @@ D = TypeVar("D")
 
 
 def fold(key: object) -> str:
-    """What is left of a key without its letter case and separators."""
+    """A key without its letter case and separators."""
     return re.sub(r"[\s_-]+", "", str(key)).lower()
 
 
@@ -73,9 +73,8 @@ class Fields:
         if value is None or (isinstance(value, str) and not value.strip()):
             return default
         try:
-            return read(value)
-        except BadInput as error:
-            raise self.error(key, error) from None
+            with blaming(self.label(key)):
+                return read(value)
         except (ValueError, OverflowError):
             # Python will not print or convert an integer of thousands of digits.
             raise self.error(key, "the number is far too large") from None

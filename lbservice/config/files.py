@@ -1,9 +1,10 @@
 """Reading the files that people write, however their editor saved them."""
 
-import codecs
 import os
 import stat
 from pathlib import Path
+
+import webencodings  # type: ignore[import-untyped]
 
 from lbservice.base.errors import BadInput, MissingFile
 from lbservice.base.text import describe_os_error
@@ -29,14 +30,10 @@ def read_file(path: Path, limit: int = MAX_FILE_SIZE) -> bytes:
 
 def decode_text(data: bytes, source: object) -> str:
     """UTF-8 or UTF-16, with any kind of line end, as text with plain newlines and spaces."""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{source}: line {line} is not UTF-8 text; save the file as UTF-8") from None
-    if "\0" in text:
-        raise BadInput(f"{source} is not text; save the file as UTF-8")
+        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
+    except UnicodeDecodeError:
+        raise BadInput(f"{source} is not UTF-8 text; save the file as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\u00a0", " ")
 
 

@@ -1,8 +1,7 @@
 """Reads a kubeconfig: one context's server and credentials."""
 
 import base64
-import binascii
-from collections.abc import Mapping
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import yaml
 
 from lbservice.base.address import Address, parse_host
-from lbservice.base.errors import BadInput
+from lbservice.base.errors import BadInput, blaming
 from lbservice.base.text import printable, quoted
 from lbservice.config import values
 from lbservice.config.fields import Fields, parse_json
@@ -61,14 +60,12 @@ class _Loader(yaml.BaseLoader):
 
 
 def parse_kubeconfig(text: str, path: Path, context_name: str | None = None) -> Kubeconfig:
-    try:
+    with blaming(path):
         return _read(_parse(text), path, context_name)
-    except BadInput as error:
-        raise BadInput(f"{path}: {error}") from None
 
 
 def _parse(text: str) -> object:
-    if text.lstrip().startswith("{") and text.lstrip("{ \t\n").startswith('"'):
+    if re.match(r'\s*\{\s*"', text):
         return parse_json(text, "it")
     try:
         # YAML forbids tabs that an editor leaves at a line's end.
@@ -88,14 +85,12 @@ def _parse(text: str) -> object:
 def _read(document: object, path: Path, context_name: str | None) -> Kubeconfig:
     top = Fields(document, _TOP_KEYS, foreign=True)
     context_name = context_name or top.get("current-context", values.text, None)
-    if context_name or top.raw("contexts"):
-        context = _entry(top, "context", context_name)
-        cluster = _entry(top, "cluster", context.get("cluster", values.text, None))
-        user_name = context.get("user", values.text, None)
-        user = _entry(top, "user", user_name) if user_name else Fields({}, [])
-    else:
-        cluster = _entry(top, "cluster", None)
-        user = _entry(top, "user", None) if top.raw("users") else Fields({}, [])
+    has_contexts = bool(context_name or top.raw("contexts"))
+    context = _entry(top, "context", context_name) if has_contexts else Fields({}, [])
+    cluster = _entry(top, "cluster", context.get("cluster", values.text, None))
+    user_name = context.get("user", values.text, None)
+    has_user = user_name if has_contexts else top.raw("users")
+    user = _entry(top, "user", user_name) if has_user else Fields({}, [])
 
     for key in ("exec", "auth-provider"):
         if key in user:
@@ -141,10 +136,8 @@ def _entry(top: Fields, kind: str, name: str | None) -> Fields:
             wanted = f"no {kind} is named {quoted(name)}" if name else f"no {kind} is chosen"
             raise BadInput(f"{wanted}; {has}")
         name = matches[0]
-    table = entries[name]
-    return Fields(
-        table if isinstance(table, Mapping) else {}, _KEYS[kind], f"{kind} {quoted(name)}", foreign=True
-    )
+    table = entries[name] if isinstance(entries[name], dict) else {}
+    return Fields(table, _KEYS[kind], f"{kind} {quoted(name)}", foreign=True)
 
 
 def _decode(value: object) -> bytes:
@@ -154,5 +147,5 @@ def _decode(value: object) -> bytes:
         return value.encode(errors="replace")
     try:
         return base64.b64decode("".join(value.split()), validate=True)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise BadInput("not valid base64; kubectl config view needs --raw to show it") from None

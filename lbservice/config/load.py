@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from lbservice.base.address import Address, is_loopback, is_wildcard, parse_address
-from lbservice.base.errors import BadInput
+from lbservice.base.errors import BadInput, blaming
 from lbservice.base.text import printable, quoted
 from lbservice.config import values
 from lbservice.config.fields import Fields
@@ -48,10 +48,8 @@ class SettingsLoader:
             settings = _read({"pools": self.pools}, self.cwd, self.labels, environment)
         else:
             document = parse_toml(read_text(self.file), self.file)
-            try:
+            with blaming(self.file):
                 settings = _read(document, self.file.parent, {}, environment)
-            except BadInput as error:
-                raise BadInput(f"{self.file}: {error}") from None
         admin, log = settings.admin, settings.log
         if listen := flags.get("--admin", values.listen_address, None):
             admin = replace(admin, listen=listen, listen_label="--admin")
@@ -74,10 +72,8 @@ def parse_toml(text: str, source: object) -> dict[str, Any]:
     try:
         return tomllib.loads(_CAPITAL_BOOLEAN.sub(lambda found: found[1] + found[2].lower(), text))
     except (ValueError, RecursionError) as error:
-        hint = ""
-        if "Invalid value" in str(error) or "Expected newline" in str(error):
-            hint = '; addresses, paths and durations need straight quotes, as in interval = "1s"'
-        raise BadInput(f"{source} is not valid TOML: {printable(str(error))}{hint}") from None
+        reminder = 'note that addresses, paths and durations need straight quotes, as in interval = "1s"'
+        raise BadInput(f"{source} is not valid TOML: {printable(str(error))}", reminder) from None
 
 
 def user_state_dir(environment: Mapping[str, str]) -> Path:
@@ -126,25 +122,18 @@ def _read(
 
 def _read_pools(top: Fields, path: PathReader, environment: Mapping[str, str]) -> dict[str, PoolSettings]:
     tables = top.raw("pools")
-    if (
-        not isinstance(tables, Mapping)
-        or not tables
-        or not all(isinstance(t, Mapping) for t in tables.values())
-    ):
+    if not (tables and isinstance(tables, dict) and all(isinstance(t, dict) for t in tables.values())):
         raise top.error("pools", "give each pool a table of its own, such as [pools.api]")
     if len(tables) > MAX_POOLS:
         raise top.error("pools", f"more than the limit of {MAX_POOLS}")
     pools = {}
     for typed, table in tables.items():
-        try:
+        with blaming("pools"):
             name = pool_name(typed)
-        except BadInput as error:
-            raise top.error("pools", error) from None
         if name in pools:
             raise top.error("pools", f"{name} is given twice, in different spellings")
-        pools[name] = read_pool(
-            name, Fields(table, POOL_KEYS, f"pools.{name}", top.labels), path, environment
-        )
+        fields = Fields(table, POOL_KEYS, f"pools.{name}", top.labels)
+        pools[name] = read_pool(name, fields, path, environment)
     return pools
 
 
@@ -186,11 +175,10 @@ def _check_listeners(settings: Settings) -> None:
             "set admin.cert and admin.key, or admin.allow_plaintext"
         )
     listeners = [(admin.listen, admin.listen_label)]
-    listeners += [
-        (address, pool.label("listen")) for pool in settings.pools.values() for address in pool.listen
-    ]
+    for pool in settings.pools.values():
+        listeners += [(address, pool.label("listen")) for address in pool.listen]
     for (first, first_label), (second, second_label) in combinations(listeners, 2):
         if overlap(first, second):
             raise BadInput(
-                f"{second_label}: {second} is taken by {first_label} ({first}); choose another port"
+                f"{second_label}: {second} is taken by {first_label} ({first})", "choose another port"
             )

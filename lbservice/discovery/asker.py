@@ -1,16 +1,17 @@
 """Asks a pool's own servers a question, through whichever of them answers."""
 
-import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
+import msgspec
+
 from lbservice.base.address import Address
 from lbservice.base.clock import Clock, within
 from lbservice.base.errors import BadInput
-from lbservice.base.outcome import Fault, Outcome
+from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.base.text import printable, span
-from lbservice.discovery.follower import Throttled
+from lbservice.config.fields import parse_json
 from lbservice.net.http import HttpClient, Response
 
 T = TypeVar("T")
@@ -23,27 +24,45 @@ _LONGEST_RETRY_AFTER = 600
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError, BadInput)
 
 
-class Forbidden(Fault):
-    pass
+class HttpFault(Fault):
+    """An answer with a status that we cannot use. ``retry_after`` is the wait that a 429 asks for."""
+
+    def __init__(self, status: int, message: str, retry_after: int = 0) -> None:
+        cause = Cause.FORBIDDEN if status in (401, 403) else None
+        super().__init__(Outcome.ERROR, f"HTTP {status}: {printable(message.strip())}", cause)
+        self.status, self.retry_after = status, retry_after
+
+
+class Status(msgspec.Struct):
+    message: str = ""
+    code: int = 0
 
 
 class Servers(Protocol):
     def best_first(self) -> Sequence[Address]:
-        """Drained ones too, last: the order to lift a drain may be nowhere else to be had."""
+        """Drained ones too, last: only they may be able to tell us that a drain was lifted."""
 
     def is_working(self, address: Address) -> bool: ...
     def client_for(self, address: Address) -> HttpClient: ...
 
 
-def fault_in(response: Response) -> Exception:
+def shaped(document: object, kind: type[T]) -> T:
+    """Decoded JSON as a msgspec type, or BadInput."""
+    try:
+        return msgspec.convert(document, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise BadInput(printable(str(error), 150)) from None
+
+
+def fault_in(response: Response) -> HttpFault:
     if response.status == 429:
-        seconds = response.headers.get(b"retry-after", b"").strip()
-        return Throttled(min(int(seconds[:9]), _LONGEST_RETRY_AFTER) if seconds.isdigit() else 1)
-    message = response.body[:200].decode(errors="replace")
-    with suppress(*MALFORMED):
-        message = str(json.loads(response.body)["message"])
-    kind = Forbidden if response.status == 403 else Fault
-    return kind(Outcome.ERROR, f"HTTP {response.status}: {printable(message.strip())}")
+        header = response.headers.get(b"retry-after", b"").strip()
+        seconds = min(int(header[:9]), _LONGEST_RETRY_AFTER) if header.isdigit() else 1
+        return HttpFault(429, f"asked to wait {seconds} s", seconds)
+    message = ""
+    with suppress(BadInput):
+        message = shaped(parse_json(response.body, "it"), Status).message
+    return HttpFault(response.status, message or response.body[:200].decode(errors="replace"))
 
 
 class Asker:
@@ -64,7 +83,7 @@ class Asker:
         return any(map(self._servers.is_working, self._servers.best_first()[:1]))
 
     async def ask(self, path: str, read: Callable[[Any], T], body: bytes | None = None) -> T:
-        """``read`` takes the JSON answer. If it raises, the next server is asked."""
+        """``read`` parses the JSON answer. If it raises BadInput, the next server is asked."""
         candidates = list(self._servers.best_first()[:_MOST_ASKED])
         if self.client is not None and self._servers.is_working(self.client.address):
             candidates.insert(0, self.client.address)
@@ -73,13 +92,13 @@ class Asker:
             try:
                 return await self._ask_one(address, path, read, body)
             except Fault as fault:
-                faults.append(type(fault)(fault.outcome, f"{address}: {fault.detail}"))
+                fault.detail = f"{address}: {fault.detail}"
+                status = fault.status if isinstance(fault, HttpFault) else None
                 # A node with no API server forbids everything too, so only a working one is believed.
-                if isinstance(fault, Forbidden) and self._servers.is_working(address):
-                    break
-        if not faults:
-            raise Fault(Outcome.ERROR, "there is no server to ask")
-        raise next((fault for fault in faults if isinstance(fault, Forbidden)), faults[0])
+                if status == 429 or (status == 403 and self._servers.is_working(address)):
+                    raise
+                faults.insert(0 if status == 403 else len(faults), fault)
+        raise faults[0] if faults else Fault(Outcome.ERROR, "there is no server to ask")
 
     async def _ask_one(self, address: Address, path: str, read: Callable[[Any], T], body: bytes | None) -> T:
         if self.client is None or self.client.address != address:
@@ -97,7 +116,7 @@ class Asker:
         if response.status != 200:
             raise fault_in(response)
         try:
-            return read(json.loads(response.body))
-        except MALFORMED as error:
-            cause = "it is too large" if response.truncated else printable(repr(error), 150)
+            return read(parse_json(response.body, "it"))
+        except BadInput as error:
+            cause = "it is too large" if response.truncated else error
             raise Fault(Outcome.ERROR, f"its answer is not understood: {cause}") from None

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lbservice.base.address import Address, parse_address
-from lbservice.base.errors import BadInput
+from lbservice.base.errors import BadInput, blaming
 from lbservice.config import values
-from lbservice.config.credentials import Stamp, stamps_of
+from lbservice.config.credentials import Stamp, stamp_of
 from lbservice.config.fields import Fields, parse_json
 from lbservice.config.files import read_text
 
@@ -33,10 +33,8 @@ def parse_server_file(text: str, source: object, port: int | None = None) -> Ser
         return ServerFile(saved.get("ServerAddresses", addresses, ()), saved.get("ServerURL", address, None))
     servers: dict[Address, None] = {}
     for number, line in enumerate(text.split("\n"), start=1):
-        try:
+        with blaming(f"{source}: line {number}"):
             servers.update(dict.fromkeys(addresses(line.partition("#")[0].replace('"', ""))))
-        except BadInput as error:
-            raise BadInput(f"{source}: line {number}: {error}") from None
         if len(servers) > values.MAX_SERVERS:
             raise BadInput(f"{source}: more than the limit of {values.MAX_SERVERS} servers")
     return ServerFile(tuple(servers))
@@ -53,11 +51,11 @@ class FileReader:
 
     def read(self, known: Collection[Address]) -> ServerFile | None:
         """None while the file may still be being written."""
-        stamp = self._stamp()
+        stamp = stamp_of(self._path)
         if self._accepted and self._accepted[0] == stamp:
             return self._accepted[1]
         text = read_text(self._path)
-        if stamp is None or stamp != self._stamp():
+        if stamp is None or stamp != stamp_of(self._path):
             return None
         if stamp != self._seen[0]:
             self._seen = (stamp, time.monotonic() - max(time.time() - stamp[2] / 1e9, 0))
@@ -66,11 +64,6 @@ class FileReader:
             return None
         names = {str(address) for address in known}
         if tail and tail not in names and any(name.startswith(tail) for name in names):
-            raise BadInput(
-                f"{self._path}: its last line looks cut off; if it is whole, end it with a newline"
-            )
+            raise BadInput(f"{self._path}: its last line looks cut off", "if it is whole, add a newline")
         self._accepted = (stamp, parse_server_file(text, self._path, self._port))
         return self._accepted[1]
-
-    def _stamp(self) -> Stamp:
-        return stamps_of([self._path])[self._path]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from twisted.internet.defer import CancelledError, Deferred
+from twisted.internet.defer import CancelledError
 from twisted.logger import Logger
 
 from lbservice.base.clock import Clock, sleep
@@ -13,6 +13,8 @@ from lbservice.base.errors import BadInput
 from lbservice.base.log import Log
 from lbservice.base.outcome import Fault
 from lbservice.base.text import printable
+from lbservice.base.workers import spawn
+from lbservice.discovery.asker import HttpFault
 
 _FIRST_BACKOFF = 0.5
 _LONGEST_BACKOFF = 8.0
@@ -20,15 +22,9 @@ _LONGEST_BACKOFF = 8.0
 _logger = Logger()
 
 
-class Throttled(Exception):
-    def __init__(self, seconds: float) -> None:
-        super().__init__(f"HTTP 429: asked to wait {seconds:g} s")
-        self.seconds = seconds
-
-
 @dataclass(slots=True)
 class Health:
-    """Of one source. Times are monotonic."""
+    """How one source is doing. Times are monotonic."""
 
     name: str
     clock: Clock
@@ -37,16 +33,19 @@ class Health:
     last_success: float | None = None
     last_error: tuple[float, str] | None = None
     failing: bool = False
+    # What the last error was raised as, if it was a Fault.
+    fault: Fault | None = None
 
     def succeeded(self, detail: str) -> None:
         if self.failing or self.last_success is None:
             self.log.info(f"Following {self.name}: {detail}")
         self.last_success, self.detail, self.failing = self.clock.seconds(), detail, False
 
-    def failed(self, cause: str) -> None:
+    def failed(self, cause: str | Exception) -> None:
+        self.fault = cause if isinstance(cause, Fault) else None
         if not self.failing:
             self.log.warning(f"Cannot follow {self.name}, so nothing changes: {cause}")
-        self.last_error, self.failing = (self.clock.seconds(), printable(cause, 500)), True
+        self.last_error, self.failing = (self.clock.seconds(), printable(str(cause), 500)), True
 
 
 def jittered(seconds: float) -> float:
@@ -62,7 +61,7 @@ class Follower:
     def __init__(self, health: Health, step: Callable[[], Coroutine[Any, Any, float]]) -> None:
         self._health = health
         self._step = step
-        self._running = Deferred.fromCoroutine(self._run()).addErrback(lambda f: f.trap(CancelledError))
+        self._running = spawn(self._run())
 
     def stop(self) -> None:
         self._running.cancel()
@@ -79,9 +78,9 @@ class Follower:
                 continue
             except CancelledError:
                 raise
-            except (Fault, BadInput, Throttled) as error:
-                self._health.failed(str(error))
-                least = error.seconds if isinstance(error, Throttled) else 0.0
+            except (Fault, BadInput) as error:
+                self._health.failed(error)
+                least = error.retry_after if isinstance(error, HttpFault) else 0.0
             except Exception as error:
                 _logger.failure("Unexpected error following {source}", source=self._health.name)
                 self._health.failed(f"internal error: {type(error).__name__}")

@@ -31,7 +31,7 @@ class Seed:
     default: Address | None
     # The kind of discovery, if it is on.
     discovery: str | None = None
-    # Whether a dropped server may be kept: only if checks would notice a stranger at its address.
+    # Whether a dropped server stays as a standby: only if checks would notice another host at its address.
     keeps_dropped: bool = False
     # What may supply a default that the settings lack: "kubeconfig" or "file".
     default_source: str | None = None
@@ -53,7 +53,7 @@ class Seed:
 
 
 class Membership:
-    """Calls ``on_change`` with the cause and the actor whenever the list, the default or the kept change."""
+    """Calls ``on_change`` with the cause and the actor when the list, the default or the standbys change."""
 
     def __init__(
         self,
@@ -213,7 +213,7 @@ async def offer_unless_own(members: Membership, dialer: Dialer, address: Address
     try:
         is_own = await dialer.is_own(address)
     except Fault:
-        # While there is no telling, a default that is known to be another server's stays.
+        # The name may be our own, so it must not replace a default that is known to be good.
         is_own = members.default is not None
     if not is_own:
         members.offer_default(address)

@@ -1,8 +1,9 @@
 """One pool's discovery: starts the source that its settings ask for, and starts it again when they change."""
 
-from twisted.internet.defer import CancelledError, Deferred
+from twisted.internet.defer import succeed
 
 from lbservice.base.address import Address
+from lbservice.base.workers import spawn
 from lbservice.config.credentials import Credentials, connection_inputs
 from lbservice.config.settings import PoolSettings
 from lbservice.discovery.membership import Membership, Seed, offer_unless_own
@@ -17,7 +18,7 @@ class PoolDiscovery:
         self._membership = membership
         self._dialer = dialer
         self._inputs: object = None
-        self._offering: Deferred[None] | None = None
+        self._offering = succeed(None)
 
     def configure(self, pool: PoolSettings, credentials: Credentials) -> None:
         self._membership.configure(Seed.of(pool, credentials))
@@ -35,7 +36,7 @@ class PoolDiscovery:
             self.source = ListSource(self._context, pool.discovery, uses_tls, self._membership, offer)
 
     def stop(self) -> None:
-        self._withdraw_offer()
+        self._offering.cancel()
         self._stop_source()
         self._membership.stop()
 
@@ -45,10 +46,5 @@ class PoolDiscovery:
             self.source = None
 
     def _offer_default(self, address: Address) -> None:
-        self._withdraw_offer()
-        self._offering = Deferred.fromCoroutine(offer_unless_own(self._membership, self._dialer, address))
-        self._offering.addErrback(lambda failure: failure.trap(CancelledError))
-
-    def _withdraw_offer(self) -> None:
-        if self._offering is not None:
-            self._offering.cancel()
+        self._offering.cancel()
+        self._offering = spawn(offer_unless_own(self._membership, self._dialer, address))

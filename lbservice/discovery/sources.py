@@ -1,8 +1,8 @@
 """Starts the sources that a pool's settings ask for, and passes on what they find."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
 
 from lbservice.base.address import Address, as_ip, parse_host
 from lbservice.base.clock import Clock
@@ -12,21 +12,16 @@ from lbservice.base.text import plural
 from lbservice.base.workers import Workers
 from lbservice.config.settings import DiscoverySettings
 from lbservice.config.values import MAX_SERVERS
-from lbservice.discovery.asker import Asker, Servers
+from lbservice.discovery.asker import Asker, HttpFault, Servers
 from lbservice.discovery.etcd import MEMBER_LIST, servers_in_members
 from lbservice.discovery.file import FileReader
 from lbservice.discovery.follower import Follower, Health, jittered
-from lbservice.discovery.kubernetes import KubernetesSource
+from lbservice.discovery.kubernetes import ENDPOINTS, SLICES, servers_in_endpoints, servers_in_slice
+from lbservice.discovery.membership import Membership
 from lbservice.discovery.watch import Watcher
 from lbservice.net.resolver import look_up
 
-Step = Callable[[], Coroutine[Any, Any, float]]
-
-
-class ListOwner(Protocol):
-    listed: list[Address]
-
-    def discovered(self, found: list[Address]) -> None: ...
+_RETRY_SLICES_AFTER = 600.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,24 +63,21 @@ class ListSource(Source):
         context: SourceContext,
         settings: DiscoverySettings,
         uses_tls: bool,
-        owner: ListOwner,
+        membership: Membership,
         offer_default: Callable[[Address], None] | None,
     ) -> None:
         super().__init__(context, f"{settings.type} discovery")
         self._settings = settings
         self._scheme = "https" if uses_tls else "http"
-        self._owner = owner
+        self._membership = membership
         self._offer_default = offer_default
-        step: Step
+        self._poll_until = float("-inf")
         if settings.type == "kubernetes":
-            source = KubernetesSource(context.clock, self._asker, settings.interval, self._report)
-            step, self._watcher = source.step, source.watcher
-        elif settings.path is not None:
+            self._watcher = Watcher(context.clock, self._asker, SLICES, self._report_slices, servers_in_slice)
+        if settings.path is not None:
             self._file = FileReader(settings.path, settings.port)
-            step = self._read_file
-        else:
-            step = self._ask_etcd if settings.type == "etcd" else self._look_up
-        self._follower = Follower(self.health, step)
+        steps = {"kubernetes": self._ask_kubernetes, "etcd": self._ask_etcd, "dns": self._look_up}
+        self._follower = Follower(self.health, steps.get(settings.type, self._read_file))
 
     def _report(self, found: list[Address], how: str) -> None:
         port, version = self._settings.port, {"ipv4": 4, "ipv6": 6}.get(self._settings.family or "")
@@ -98,14 +90,30 @@ class ListSource(Source):
             raise BadInput(f"it names more than the limit of {MAX_SERVERS} servers")
         if servers:
             self.health.succeeded(f"{plural(len(servers), 'server')}, {how}")
-            self._owner.discovered(list(servers))
+            self._membership.discovered(list(servers))
         else:
             self.health.failed("its answer names no server")
 
+    def _report_slices(self, slices: list[list[Address]]) -> None:
+        self._report([server for servers in slices for server in servers], "watching EndpointSlices")
+
+    async def _ask_kubernetes(self) -> float:
+        """Watches the EndpointSlices. A kubelet may not, so then it polls the Endpoints."""
+        now, poll_until = self._context.clock.seconds(), self._poll_until
+        if self._watcher and now >= poll_until:
+            try:
+                return await self._watcher.follow()
+            except HttpFault as fault:
+                if fault.status != 403:
+                    raise
+                poll_until = now + jittered(_RETRY_SLICES_AFTER)
+        found = await self._asker.ask(ENDPOINTS, servers_in_endpoints)
+        self._poll_until = poll_until
+        self._report(found, "polling Endpoints, since these credentials may not watch EndpointSlices")
+        return jittered(self._settings.interval)
+
     async def _ask_etcd(self) -> float:
-        found = await self._asker.ask(
-            MEMBER_LIST, lambda answer: servers_in_members(answer, self._scheme), b"{}"
-        )
+        found = await self._asker.ask(MEMBER_LIST, partial(servers_in_members, scheme=self._scheme), b"{}")
         self._report(found, "polling the member list")
         return jittered(self._settings.interval)
 
@@ -118,9 +126,9 @@ class ListSource(Source):
 
     async def _read_file(self) -> float:
         try:
-            found = await self._context.files.run(self._file.read, list(self._owner.listed))
+            found = await self._context.files.run(self._file.read, list(self._membership.listed))
         except BadInput as error:
-            # No backing off: looking is cheap, and whoever mends the file is waiting.
+            # No backing off: looking is cheap, and whoever fixes the file is waiting.
             self.health.failed(str(error))
             found = None
         if found is not None:

@@ -1,16 +1,19 @@
 """Kubernetes's list-and-watch, over any kind of object."""
 
-import json
 import random
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
+from msgspec import Struct
+
 from lbservice.base.clock import Clock, sleep, within
+from lbservice.base.errors import BadInput
 from lbservice.base.outcome import Fault, Outcome
+from lbservice.config.fields import parse_json
 from lbservice.config.values import MAX_SERVERS
-from lbservice.discovery.asker import LARGEST_ANSWER, MALFORMED, Asker, fault_in
-from lbservice.net.http import HttpClient, Response
+from lbservice.discovery.asker import LARGEST_ANSWER, Asker, HttpFault, Status, fault_in, shaped
+from lbservice.net.http import HttpClient
 
 # The server is asked to end each watch after this long. One that then stays open has gone silent, which
 # bookmarks cannot show, since no server promises to send them.
@@ -18,16 +21,39 @@ WATCH_SECONDS = (30, 45)
 _SILENT_AFTER = 5.0
 
 
-class _Gone(Exception):
-    """The version is too old to watch from."""
+class _Metadata(Struct, rename="camel"):
+    name: str = ""
+    resource_version: str = ""
+
+
+class _Object(Struct):
+    metadata: _Metadata
+
+
+class _List(_Object):
+    items: list[Any] | None
+
+
+class _Event(Struct):
+    type: str
+    object: Any
 
 
 class Watcher:
-    """``path`` has a query already. ``on_objects`` gets all of the objects, after every change."""
+    """``on_objects`` gets all of the objects after every change, each as ``read`` parsed it.
+
+    ``path`` has a query already. ``read`` raises BadInput for an object of the wrong shape.
+    """
 
     def __init__(
-        self, clock: Clock, asker: Asker, path: str, on_objects: Callable[[list[Any]], None]
+        self,
+        clock: Clock,
+        asker: Asker,
+        path: str,
+        on_objects: Callable[[list[Any]], None],
+        read: Callable[[Any], object] = lambda item: item,
     ) -> None:
+        self._read = read
         self._clock = clock
         self._asker = asker
         self._path = path
@@ -45,7 +71,8 @@ class Watcher:
 
     async def follow(self) -> float:
         """List, then watch for as long as that works. Returns the pause before listing again."""
-        await self._asker.ask(self._path, self._take_list)
+        self._objects, self._version = await self._asker.ask(self._path, self._read_list)
+        self._on_objects(list(self._objects.values()))
         client = self._asker.client
         assert client is not None
         self._watching, self._moving = client, False
@@ -55,47 +82,48 @@ class Watcher:
                 await within(self._clock, seconds + _SILENT_AFTER, self._watch(client, seconds))
                 self._on_objects(list(self._objects.values()))
                 await sleep(self._clock, max(began + 1 - self._clock.seconds(), 0))
-        except _Gone:
-            return random.uniform(0.5, 1.0)
         except TimeoutError:
             raise Fault(Outcome.TIMEOUT, f"{client.address}: the watch went silent") from None
         except Fault as fault:
+            # 410 means that our version is too old to watch from.
+            if isinstance(fault, HttpFault) and fault.status == 410:
+                return random.uniform(0.5, 1.0)
             if not self._moving:
-                raise type(fault)(fault.outcome, f"{client.address}: {fault.detail}") from None
-        except MALFORMED as error:
-            raise Fault(Outcome.ERROR, f"{client.address}: the watch is not understood: {error!r}") from None
+                fault.detail = f"{client.address}: {fault.detail}"
+                raise
         finally:
             self._watching = None
             client.close()
         return random.uniform(0, 0.5)
 
-    def _take_list(self, answer: Any) -> None:
-        objects = {item["metadata"]["name"]: item for item in answer["items"] or []}
-        version = str(answer["metadata"]["resourceVersion"])
-        self._on_objects(list(objects.values()))
-        self._objects, self._version = objects, version
+    def _read_list(self, answer: object) -> tuple[dict[str, Any], str]:
+        listed = shaped(answer, _List)
+        objects = {shaped(item, _Object).metadata.name: self._read(item) for item in listed.items or []}
+        return objects, listed.metadata.resource_version
 
     async def _watch(self, client: HttpClient, seconds: int) -> None:
-        query = f"&watch=true&allowWatchBookmarks=true&timeoutSeconds={seconds}"
-        head = await client.request(
-            "GET", f"{self._path}{query}&resourceVersion={quote(self._version, safe='')}"
-        )
+        version = quote(self._version, safe="", errors="replace")
+        query = f"&watch=true&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={version}"
+        head = await client.request("GET", self._path + query)
         if head.status != 200:
-            raise _Gone() if head.status == 410 else fault_in(await client.finish(head, LARGEST_ANSWER))
+            raise fault_in(await client.finish(head, LARGEST_ANSWER))
         async for line in client.lines(LARGEST_ANSWER):
             if line.strip():
-                self._take_event(json.loads(line))
+                try:
+                    self._take_event(shaped(parse_json(line, "it"), _Event))
+                except BadInput as error:
+                    raise Fault(Outcome.ERROR, f"the watch is not understood: {error}") from None
+                self._on_objects(list(self._objects.values()))
 
-    def _take_event(self, event: Any) -> None:
-        kind, item = event["type"], event["object"]
-        if kind == "ERROR":
-            status = Response(int(item["code"]), {}, json.dumps(item).encode())
-            raise _Gone() if status.status == 410 else fault_in(status)
-        self._version = str(item["metadata"]["resourceVersion"])
-        if kind == "DELETED":
-            self._objects.pop(item["metadata"]["name"], None)
-        elif kind != "BOOKMARK":
-            self._objects[item["metadata"]["name"]] = item
+    def _take_event(self, event: _Event) -> None:
+        if event.type == "ERROR":
+            status = shaped(event.object, Status)
+            raise HttpFault(status.code, status.message, retry_after=int(status.code == 429))
+        metadata = shaped(event.object, _Object).metadata
+        self._version = metadata.resource_version
+        if event.type == "DELETED":
+            self._objects.pop(metadata.name, None)
+        elif event.type != "BOOKMARK":
+            self._objects[metadata.name] = self._read(event.object)
             if len(self._objects) > MAX_SERVERS:
-                raise ValueError("too many objects")
-        self._on_objects(list(self._objects.values()))
+                raise BadInput("it has too many objects")

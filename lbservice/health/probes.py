@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from lbservice.base.address import Address
-from lbservice.base.outcome import Finding, Outcome
+from lbservice.base.outcome import Cause, Finding, Outcome
 from lbservice.base.text import printable
 from lbservice.config.credentials import Credentials
 from lbservice.config.settings import PoolSettings
@@ -27,10 +27,11 @@ def read_answer(response: Response) -> Finding:
         return Finding(Outcome.UNAUTHORIZED, f"HTTP {status}: the check lacks credentials")
     if status >= 400 and _SHUTDOWN.search(body):
         return Finding(Outcome.SHUTDOWN, f"HTTP {status}: it announced its shutdown")
-    # Kubernetes lists every part of its check; only the failed ones say anything.
+    # Kubernetes lists every part of its check; only the failed ones matter.
     telling = b"; ".join(_FAILED_PART.findall(body)[:5]) or body[:1000]
     excerpt = printable(" ".join(telling.decode(errors="replace").split()), 200)
-    return Finding(Outcome.ERROR, f"HTTP {status}: {excerpt}" if excerpt else f"HTTP {status}")
+    cause = {400: Cause.BAD_REQUEST, 404: Cause.NO_SUCH_PATH}.get(status, Cause.NOT_READY)
+    return Finding(Outcome.ERROR, f"HTTP {status}: {excerpt}" if excerpt else f"HTTP {status}", cause=cause)
 
 
 class NetworkProbe:
@@ -51,7 +52,6 @@ class NetworkProbe:
             self._traffic_port = HttpClient(connector, server, ServerAccess(), preamble)
             server, preamble = Address(server.host, port), b""
         self._client = self._busy = HttpClient(connector, server, access, preamble)
-        self._expiry: float | None = None
 
     @property
     def stage(self) -> str:
@@ -71,36 +71,26 @@ class NetworkProbe:
         except BaseException:
             self._busy.abort()
             raise
-        return replace(finding, certificate_expiry=self._expiry)
+        certificate = self._client.certificate
+        return replace(finding, certificate_expiry=expiry_of(certificate) if certificate else None)
 
     async def _greet(self) -> Finding:
         await self._client.connect()
-        self._note_certificate()
         self._client.close()
         access = self._client.access
         verdict = "handshake verified" if access.verifies else "handshake done" if access.tls else "connected"
         return Finding(Outcome.PASSED, verdict)
 
     async def _ask(self, path: str) -> Finding:
-        response = await self._get(path)
+        response = await self._client.fetch("GET", path, MOST_BYTES)
         finding = read_answer(response)
         # etcd fails /health on a full database, yet serves the reads and deletes that will mend it.
         if finding.outcome is Outcome.ERROR and path == "/health" and _ETCD_UNHEALTHY.search(response.body):
-            second = read_answer(await self._get("/health?exclude=NOSPACE"))
+            second = read_answer(await self._client.fetch("GET", f"{path}?exclude=NOSPACE", MOST_BYTES))
             if second.outcome is Outcome.PASSED:
-                warning = "etcd has a NOSPACE alarm and refuses writes; compact, defragment and disarm it"
-                return replace(second, warning=warning)
+                warning = f"etcd has a NOSPACE alarm and refuses writes; {Cause.NO_SPACE.value}"
+                return replace(second, warning=warning, cause=Cause.NO_SPACE)
         return finding
-
-    async def _get(self, path: str) -> Response:
-        head = await self._client.request("GET", path)
-        self._note_certificate()
-        return await self._client.finish(head, MOST_BYTES)
-
-    def _note_certificate(self) -> None:
-        channel = self._client.channel
-        if channel is not None and channel.certificate is not None:
-            self._expiry = expiry_of(channel.certificate)
 
 
 def make_probe(

@@ -1,10 +1,9 @@
 """A connection of our own to a server, plain or TLS, that a coroutine can read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from cryptography import x509
 from OpenSSL import SSL
 from twisted.internet.defer import Deferred
 from twisted.internet.error import ConnectionDone
@@ -18,7 +17,7 @@ from lbservice.base.address import Address
 from lbservice.base.clock import Alarm, Reactor
 from lbservice.base.outcome import Fault, Outcome
 from lbservice.net.dial import Dial, connect
-from lbservice.net.tls import ClientTls, Handshake, describe_tls_error
+from lbservice.net.tls import ClientTls, Handshake
 from lbservice.net.transport import SocketTransport
 
 _PAUSE_ABOVE = 64 * 1024
@@ -56,10 +55,6 @@ class Channel(Protocol):
         self._waiter: Deferred[None] | None = None
         self._goodbye = Alarm(reactor, self.abort)
         self.socket_transport: Any = None
-
-    @property
-    def certificate(self) -> x509.Certificate | None:
-        return self._handshake.certificate if self._handshake else None
 
     @property
     def is_quiet(self) -> bool:
@@ -106,9 +101,9 @@ class Channel(Protocol):
     def _fault(self) -> Fault:
         error = self._ended.value if self._ended else None
         if self._handshake and self._handshake.refusal:
-            return Fault(Outcome.ERROR, self._handshake.refusal)
-        if isinstance(error, SSL.Error):
-            return Fault(Outcome.ERROR, f"TLS failed: {describe_tls_error(error)}")
+            return self._handshake.refusal
+        if self._handshake and isinstance(error, SSL.Error):
+            return self._handshake.fault_of(error)
         how = "reset" if self.socket_transport.error else "closed"
         return Fault(Outcome.ERROR, f"connection {how}" + ("" if self._secured else " in the TLS handshake"))
 
@@ -133,9 +128,7 @@ class Connector:
     reactor: Reactor
     dial: Dial
 
-    async def open(
-        self, address: Address, tls: ClientTls | None, names: Sequence[str], preamble: bytes
-    ) -> Channel:
+    async def open(self, address: Address, handshake: Handshake | None, preamble: bytes) -> Channel:
         """Connect, and start any handshake; ``Channel.secured`` waits for its end."""
         sock = await connect(self.dial, address)
         try:
@@ -144,7 +137,6 @@ class Connector:
         except OSError:
             sock.close()
             raise Fault(Outcome.ERROR, "connection reset") from None
-        handshake = Handshake(tls, names) if tls else None
         channel = Channel(self.reactor, handshake)
         protocol: Any = channel
         if handshake:

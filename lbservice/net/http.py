@@ -4,11 +4,13 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import h11
+from cryptography import x509
 
 from lbservice.base.address import Address
-from lbservice.base.outcome import Fault, Outcome
+from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.base.text import printable
 from lbservice.net.channel import Channel, Connector, ServerAccess
+from lbservice.net.tls import Handshake
 
 _LONGEST_HEAD = 64 * 1024
 
@@ -31,27 +33,31 @@ class HttpClient:
         self.access = access
         self.stage = "connecting"
         self.channel: Channel | None = None
+        self._handshake: Handshake | None = None
         self._connector = connector
         self._preamble = preamble
         self._http = h11.Connection(h11.CLIENT)
         self._bytes_read = 0
 
     @property
+    def certificate(self) -> x509.Certificate | None:
+        """The server's, from the latest handshake."""
+        return self._handshake.certificate if self._handshake else None
+
+    @property
     def is_connected(self) -> bool:
         idle = self._http.their_state is h11.IDLE and not self._http.trailing_data[0]
         return self.channel is not None and self.channel.is_quiet and idle
 
-    async def connect(self) -> Channel:
+    async def connect(self) -> None:
         self.close()
         self.stage = "connecting"
-        names = self.access.names_for(self.address)
-        channel = self.channel = await self._connector.open(
-            self.address, self.access.tls, names, self._preamble
-        )
+        tls = self.access.tls
+        self._handshake = Handshake(tls, self.access.names_for(self.address)) if tls else None
+        self.channel = await self._connector.open(self.address, self._handshake, self._preamble)
         self._http = h11.Connection(h11.CLIENT, _LONGEST_HEAD)
         self.stage = "in the TLS handshake"
-        await channel.secured()
-        return channel
+        await self.channel.secured()
 
     def close(self) -> None:
         if self.channel is not None:
@@ -108,11 +114,8 @@ class HttpClient:
             headers.append(("Authorization", f"Bearer {self.access.token}"))
         if body is not None:
             headers += [("Content-Type", "application/json"), ("Content-Length", str(len(body)))]
-        parts = [
-            h11.Request(method=method, target=path, headers=headers),
-            h11.Data(body or b""),
-            h11.EndOfMessage(),
-        ]
+        head = h11.Request(method=method, target=path, headers=headers)
+        parts = [head, h11.Data(body or b""), h11.EndOfMessage()]
         self.channel.send(b"".join(self._http.send(part) or b"" for part in parts))
         self.stage = "waiting for the answer"
         self._bytes_read = 0
@@ -143,7 +146,8 @@ class HttpClient:
             except h11.RemoteProtocolError as error:
                 if self._http.trailing_data[1]:
                     raise Fault(Outcome.ERROR, "connection closed before a whole answer") from None
-                raise Fault(Outcome.ERROR, f"its answer is not HTTP: {printable(str(error), 80)}") from None
+                detail = f"its answer is not HTTP: {printable(str(error), 80)}"
+                raise Fault(Outcome.ERROR, detail, Cause.NOT_HTTP) from None
             if event is not h11.NEED_DATA:
                 return event
             if self._bytes_read >= limit:

@@ -16,15 +16,18 @@ from zope.interface import implementer
 
 from lbservice.base.address import as_ip
 from lbservice.base.errors import BadInput
+from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.base.text import printable
 
-_UNTRUSTED = "its certificate is not signed by the configured CA"
+# By OpenSSL's X509_V_ERR number.
 _VERIFY_ERRORS = {
-    9: "its certificate is not valid yet; compare the two clocks",
-    10: "its certificate has expired",
-    26: "its certificate is not meant for a server",
-    **dict.fromkeys((2, 7, 18, 19, 20, 21), _UNTRUSTED),
+    9: ("is not valid yet; compare the two clocks", Cause.NOT_YET_VALID),
+    10: ("has expired", Cause.EXPIRED),
+    26: ("is not meant for a server", None),
+    **dict.fromkeys((2, 7, 18, 19, 20, 21), ("is not signed by the configured CA", Cause.UNTRUSTED)),
 }
+# The TLS alerts with which a server refuses our certificate, or the lack of one.
+_CERTIFICATE_ALERTS = {42, 43, 44, 45, 46, 48, 116}
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,14 +99,26 @@ class Handshake:
         self._tls = tls
         self._names = [name.rstrip(".") for name in names]
         self.certificate: x509.Certificate | None = None
-        self.refusal: str | None = None
+        self.refusal: Fault | None = None
+        self._alert: int | None = None
 
     def clientConnectionForTLS(self, protocol: object) -> SSL.Connection:
         connection = SSL.Connection(self._tls.context)
         if server_name := next((name for name in self._names if as_ip(name) is None), None):
             connection.set_tlsext_host_name(server_name.encode())
         connection.set_verify(SSL.VERIFY_PEER, self._verify)
+        connection.set_info_callback(self._note_alert)
         return connection
+
+    def fault_of(self, error: SSL.Error) -> Fault:
+        cause = Cause.CLIENT_CERTIFICATE if self._alert in _CERTIFICATE_ALERTS else None
+        if self._alert is None and self.certificate is None:
+            cause = Cause.NOT_TLS
+        return Fault(Outcome.ERROR, f"TLS failed: {describe_tls_error(error)}", cause)
+
+    def _note_alert(self, _: SSL.Connection, where: int, alert: int) -> None:
+        if where == SSL.SSL_CB_READ_ALERT:
+            self._alert = alert & 0xFF
 
     def _verify(self, _: SSL.Connection, cert: crypto.X509, code: int, depth: int, trusted: int) -> bool:
         if depth == 0:
@@ -112,18 +127,19 @@ class Handshake:
         if not self._tls.verify:
             return True
         if not trusted:
-            self.refusal = _VERIFY_ERRORS.get(code, f"its certificate does not verify (OpenSSL error {code})")
-        elif depth == 0:
-            self.refusal = self._wrong_identity()
-        return self.refusal is None
-
-    def _wrong_identity(self) -> str | None:
+            return self._refuse(*_VERIFY_ERRORS.get(code, (f"does not verify (OpenSSL error {code})", None)))
+        if depth > 0:
+            return True
         if self.certificate is None:
-            return "its certificate cannot be parsed"
+            return self._refuse("cannot be parsed", None)
         if any(covers(self.certificate, name) for name in self._names):
-            return None
+            return True
         names = printable(", ".join(names_in(self.certificate)), 150) or "no name at all"
-        return f"its certificate is not for {self._names[0]}, but for {names}"
+        return self._refuse(f"is not for {self._names[0]}, but for {names}", Cause.WRONG_NAME)
+
+    def _refuse(self, why: str, cause: Cause | None) -> bool:
+        self.refusal = Fault(Outcome.ERROR, f"its certificate {why}", cause)
+        return False
 
 
 def covers(certificate: x509.Certificate, host: str) -> bool:

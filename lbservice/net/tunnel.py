@@ -4,13 +4,14 @@ import base64
 import ipaddress
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 from urllib.parse import unquote, urlsplit
 
 from lbservice.base.address import Address, as_ip, parse_address
-from lbservice.base.errors import BadInput
-from lbservice.base.outcome import Fault, Outcome
+from lbservice.base.errors import BadInput, blaming
+from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.base.text import printable
 
 _DEFAULT_PORTS = {"http": 80, "socks5": 1080, "socks5h": 1080}
@@ -46,7 +47,7 @@ class OutboundProxy:
         return not any(_matches(pattern, target) for pattern in self.bypass)
 
     def failure(self, cause: str) -> Fault:
-        return Fault(Outcome.ERROR, f"the proxy {self.address} failed, not the server: {cause}")
+        return Fault(Outcome.ERROR, f"the proxy {self.address} failed, not the server: {cause}", Cause.PROXY)
 
     async def open_tunnel(self, wire: Wire, target: Address) -> None:
         await (self._connect if self.scheme == "http" else self._socks)(wire, target)
@@ -107,18 +108,13 @@ def _matches(pattern: str, target: Address) -> bool:
     """One NO_PROXY entry: ``*``, a network, or a host or domain with an optional port."""
     if pattern == "*":
         return True
-    try:
-        network = ipaddress.ip_network(pattern, strict=False)
-    except ValueError:
-        pass
-    else:
-        ip = as_ip(target.host)
+    with suppress(ValueError):
+        network, ip = ipaddress.ip_network(pattern, strict=False), as_ip(target.host)
         return ip is not None and ip in network
-    try:
+    with suppress(BadInput):
         host, port = parse_address(pattern.lstrip("*."), default_port=target.port)
-    except BadInput:
-        return False
-    return port == target.port and (target.host == host or target.host.endswith(f".{host}"))
+        return port == target.port and (target.host == host or target.host.endswith(f".{host}"))
+    return False
 
 
 def parse_proxy_url(text: str, bypass: tuple[str, ...] = ()) -> OutboundProxy:
@@ -143,7 +139,5 @@ def proxy_from_environment(environment: Mapping[str, str]) -> OutboundProxy | No
     bypass = environment.get("NO_PROXY") or environment.get("no_proxy") or ""
     if not url.strip():
         return None
-    try:
+    with blaming("HTTPS_PROXY"):
         return parse_proxy_url(url, tuple(bypass.lower().replace(",", " ").split()))
-    except BadInput as error:
-        raise BadInput(f"HTTPS_PROXY: {error}") from None

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from twisted.internet.defer import Deferred
 
-from lbservice.base.address import Address, parse_address
+from lbservice.base.address import Address, is_wildcard, parse_address
 from lbservice.base.errors import BadInput
 from lbservice.base.outcome import Fault
 from lbservice.base.text import printable
@@ -17,10 +17,9 @@ from lbservice.config import load, pools, values
 from lbservice.config.fields import Fields, parse_json
 from lbservice.config.files import decode_text
 from lbservice.config.kubeconfig import parse_kubeconfig
-from lbservice.discovery.asker import MALFORMED
 from lbservice.discovery.etcd import servers_in_members
 from lbservice.discovery.file import parse_server_file
-from lbservice.discovery.kubernetes import servers_in_endpoints, servers_in_slices
+from lbservice.discovery.kubernetes import servers_in_endpoints, servers_in_slice
 from lbservice.fleet.orders import parse_order
 from lbservice.health.probes import read_answer
 from lbservice.net.http import Response
@@ -142,18 +141,47 @@ def test_a_list_file_gives_back_its_servers(servers, separator):
 def test_any_fleet_entry_or_proxy_url_is_read_or_refused(entry):
     only_bad_input(parse_order, entry if isinstance(entry, str) else json.dumps(entry))
     only_bad_input(parse_proxy_url, str(entry))
-    assert OutboundProxy("http", Address("a", 1), bypass=(str(entry),)).applies_to(Address("b", 1)) in (
-        True,
-        False,
-    )
 
 
 @thorough
-@given(documents("members", "name", "clientURLs", "subsets", "addresses", "ip", "ports", "port", "endpoints"))
-def test_any_answer_to_discovery_gives_addresses_or_counts_as_malformed(answer):
-    for read in (servers_in_endpoints, servers_in_slices, lambda answer: servers_in_members(answer, "https")):
-        with suppress(*MALFORMED):
-            assert all(parse_address(str(server)) == server for server in read(answer))
+@given(addresses, words)
+def test_no_proxy_exempts_what_it_names_whatever_stands_beside_it(target, noise):
+    def applies(*bypass):
+        return OutboundProxy("http", Address("a", 1), bypass=bypass).applies_to(target)
+
+    assert not applies(noise, target.host) and not applies(noise, str(target))
+    assert applies(str(Address(target.host, target.port % 65535 + 1)), f"x{target.host}", f"{noise}!")
+
+
+def answers_naming(host, port):
+    """Well-formed answers, each with its parser."""
+    ports = [{"name": "metrics", "port": 9}, {"name": "https", "port": port}]
+    endpoint = {"addresses": [host], "conditions": {"ready": True}}
+    member = {"name": "a", "isLearner": False, "clientURLs": [f"https://{Address(host, port)}"]}
+    return [
+        (servers_in_endpoints, {"subsets": [{"addresses": [{"ip": host}], "ports": ports}]}),
+        (servers_in_slice, {"endpoints": [endpoint], "ports": ports}),
+        (lambda answer: servers_in_members(answer, "https"), {"members": [member]}),
+    ]
+
+
+def with_each_part_replaced(document, junk):
+    yield junk
+    if isinstance(document, dict | list):
+        for key in document if isinstance(document, dict) else range(len(document)):
+            for part in with_each_part_replaced(document[key], junk):
+                changed = document.copy()
+                changed[key] = part
+                yield changed
+
+
+@given(addresses, documents("name", "addresses", "ip", "port"))
+def test_an_answer_to_discovery_gives_its_address_and_a_spoilt_one_only_bad_input(address, junk):
+    for read, answer in answers_naming(*address):
+        assert read(answer) == [address] or is_wildcard(address.host)
+        for spoilt in with_each_part_replaced(answer, junk):
+            with suppress(BadInput):
+                assert all(parse_address(str(server)) == server for server in read(spoilt))
 
 
 @given(st.integers(100, 599), st.binary(max_size=2000), words)

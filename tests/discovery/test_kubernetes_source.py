@@ -171,12 +171,31 @@ def test_a_typo_in_the_fleets_config_map_lifts_no_drain(api, follow, make_server
     service.wait_good(other)
 
 
-@pytest_twisted.ensureDeferred
-async def test_a_watch_that_goes_silent_is_given_up(api, pki, monkeypatch):
-    monkeypatch.setattr(watch, "WATCH_SECONDS", (0, 0))
-    monkeypatch.setattr(watch, "_SILENT_AFTER", 0.3)
+@pytest.fixture
+def asker(api, pki, cleanup):
     pool = PoolSettings("api", check=CheckSettings("https", ca=pki.ca))
     network = Network(reactor, pool, load_credentials(pool))
     network.servers = [free_address(), api.address]
+    asker = Asker(reactor, network)
+    cleanup.callback(asker.close)
+    return asker
+
+
+@pytest_twisted.ensureDeferred
+async def test_a_watch_that_goes_silent_is_given_up(asker, monkeypatch):
+    monkeypatch.setattr(watch, "WATCH_SECONDS", (0, 0))
+    monkeypatch.setattr(watch, "_SILENT_AFTER", 0.3)
     with pytest.raises(Fault, match="went silent"):
-        await within(reactor, 20, watch.Watcher(reactor, Asker(reactor, network), SLICES, len).follow())
+        await within(reactor, 20, watch.Watcher(reactor, asker, SLICES, len).follow())
+
+
+@pytest.mark.parametrize("objects", [1, 2], ids=["in the list", "in the watch"])
+@pytest_twisted.ensureDeferred
+async def test_a_bug_in_our_callback_is_not_blamed_on_the_server(objects, api, asker):
+    def buggy(found):
+        if len(found) == objects:
+            raise KeyError("ours")
+
+    api.send(("ADDED", {"metadata": {"name": "second", "resourceVersion": "6"}}))
+    with pytest.raises(KeyError, match="ours"):
+        await within(reactor, 20, watch.Watcher(reactor, asker, SLICES, buggy).follow())
