@@ -20,9 +20,10 @@ import trustme
 
 from lbservice.base.address import Address, parse_address
 from lbservice.base.errors import UserError
-from lbservice.cli import remote
 from lbservice.cli.client import Client
 from lbservice.cli.exits import Exit, Unreachable
+from lbservice.cli.output import say
+from lbservice.cli.remote import show_pools
 from lbservice.cli.toy_server import NOT_READY, SHUTTING_DOWN, ToyServer
 from lbservice.config.settings import DEFAULT_ADMIN, DEFAULT_LISTEN
 
@@ -89,7 +90,7 @@ def _wait_for_service(service: subprocess.Popen[bytes], state: Path) -> tuple[Cl
     raise Unreachable("the service did not start; see its messages above")
 
 
-def _obey_commands(servers: dict[str, ToyServer], client: Client, clients: DemoClients, state: Path) -> None:
+def _obey_commands(servers: dict[str, ToyServer], client: Client, clients: DemoClients) -> None:
     for line in sys.stdin:
         verb, *names = line.lower().split() or ["status"]
         names = ["1", "2", "3"] if names == ["all"] else names
@@ -97,21 +98,18 @@ def _obey_commands(servers: dict[str, ToyServer], client: Client, clients: DemoC
             if verb in ("quit", "exit", "q"):
                 return
             if verb == "status":
-                flags = dict.fromkeys(("admin", "token_file", "ca", "pool", "json"))
-                remote.status(Namespace(state_dir=str(state), **flags))
-                remote.say(
-                    "  Clients so far: " + ", ".join(f"{k}: {n}" for k, n in sorted(clients.answers.items()))
-                )
+                show_pools(client.call("GET", "/api/pools")["pools"])
+                say("  Clients so far: " + ", ".join(f"{k}: {n}" for k, n in sorted(clients.answers.items())))
             elif verb == "login":
-                remote.say(client.call("POST", "/api/login-link")["url"])
+                say(client.call("POST", "/api/login-link")["url"])
             elif verb in _FAULTS and names and set(names) <= set(servers):
                 for name in names:
                     _FAULTS[verb](servers[name])
-                    remote.say(f"{verb}: {servers[name].name} ({servers[name].address})")
+                    say(f"{verb}: {servers[name].name} ({servers[name].address})")
             else:
                 print(_HELP, flush=True)
         except (UserError, OSError) as error:
-            remote.say(f"That did not work: {error}")
+            say(f"That did not work: {error}")
     # With no terminal there is still the dashboard.
     signal.pause()
 
@@ -144,11 +142,11 @@ def demo(arguments: Namespace) -> int:
                 clients = DemoClients(listen, trust)
                 print()
                 for server in servers.values():
-                    remote.say(f"{server.name} is {server.address}")
+                    say(f"{server.name} is {server.address}")
                 link = client.call("POST", "/api/login-link")["url"]
-                remote.say(f"Open the dashboard (this link logs in, once): {link}")
+                say(f"Open the dashboard (this link logs in, once): {link}")
                 print(f"\n{_HELP}\n", flush=True)
-                _obey_commands(servers, client, clients, state)
+                _obey_commands(servers, client, clients)
             except KeyboardInterrupt:
                 pass
             finally:

@@ -97,8 +97,9 @@ class Flags(usage.Options):
             return word
         known = {fold(name): name for name in (option.rstrip("=") for option in self.longOpt)}
         if fold(typed) not in known:
-            guess = known[nearest(fold(typed), known) or "help"]
-            raise BadInput(f"unknown flag {quoted(typed)}; did you mean --{guess}?")
+            guess = nearest(fold(typed), known)
+            hint = f"did you mean --{known[guess]}?" if guess else "see --help"
+            raise BadInput(f"unknown flag {quoted(typed)}; {hint}")
         return f"--{known[fold(typed)]}{equals}{value}"
 
     def source(self) -> SettingsLoader:

@@ -22,7 +22,7 @@ from lbservice.proxy.plain_relay import PlainRelay
 from lbservice.proxy.ports import Ports
 from lbservice.proxy.relay import Relay
 from lbservice.reporting.log_writer import LogWriter
-from lbservice.service.pool import Pool, Shared
+from lbservice.service.pool import Pool, ProcessResources
 from lbservice.store.folder import DATABASE_FILE, StateFolder
 from lbservice.store.history import History
 from lbservice.store.store import Store
@@ -64,7 +64,7 @@ class Balancer:
         wall, lookups = WallClock(reactor), Workers(reactor, "lookups", 8)
         store = Store(reactor, wall, Workers(reactor, "store", 1), folder.path / DATABASE_FILE)
         store.load()
-        self.shared = Shared(
+        self.shared = ProcessResources(
             reactor=reactor,
             node=socket.gethostname(),
             wall=wall,
