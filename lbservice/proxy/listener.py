@@ -9,7 +9,7 @@ from typing import Any
 
 from lbservice.base.address import Address
 from lbservice.base.clock import Reactor
-from lbservice.base.errors import BadInput
+from lbservice.base.errors import BadInput, PortInUse
 from lbservice.base.text import describe_os_error
 from lbservice.net.poller import Poller, ReactorPoller
 from lbservice.net.sockets import CLIENT_OPTIONS, Socket, family_of, reset
@@ -39,8 +39,9 @@ def bind(address: Address, setting: str, freebind: bool = False) -> socket.socke
     except OSError as error:
         if sock is not None:
             sock.close()
-        fix = f"; {_FIXES[error.errno]}" if error.errno in _FIXES else ""
-        raise BadInput(f"{setting}: cannot listen on {address}: {describe_os_error(error)}{fix}") from None
+        kind = PortInUse if error.errno == errno.EADDRINUSE else BadInput
+        problem = f"{setting}: cannot listen on {address}: {describe_os_error(error)}"
+        raise kind(problem, _FIXES.get(error.errno or 0, "")) from None
     return sock
 
 
