@@ -14,7 +14,7 @@ from lbservice.base.text import plural
 from lbservice.cli.examination import OK, PROBLEM, WARNING, Examination, Report, fix_for
 from lbservice.cli.exits import Exit
 from lbservice.cli.oneshot import Network, run_once
-from lbservice.cli.remote import say
+from lbservice.cli.output import say
 from lbservice.cli.service import read_flags
 from lbservice.config.configuration import Configuration
 from lbservice.discovery.membership import Membership, Seed, offer_unless_own

@@ -8,7 +8,7 @@ from twisted.python.usage import UsageError
 from lbservice.base.errors import BadInput
 from lbservice.base.text import span
 from lbservice.cli.exits import Exit
-from lbservice.cli.remote import say
+from lbservice.cli.output import say
 from lbservice.config.configuration import Configuration
 from lbservice.config.flags import Flags
 from lbservice.config.load import SettingsLoader

@@ -14,7 +14,9 @@ from lbservice.net.tls import use_key_pair
 class AdminSecrets:
     token: str | None = field(repr=False)
     read_token: str | None = field(repr=False)
-    tls: SSL.Context | None
+    tls: SSL.Context | None = field(compare=False)
+    # Of every file, so that a renewed certificate compares as a change.
+    digest: bytes = field(default=b"", repr=False)
 
 
 def load_admin_secrets(admin: AdminSettings) -> AdminSecrets:
@@ -33,4 +35,4 @@ def load_admin_secrets(admin: AdminSettings) -> AdminSecrets:
             tls = SSL.Context(SSL.TLS_SERVER_METHOD)
             tls.set_min_proto_version(SSL.TLS1_2_VERSION)
             use_key_pair(tls, cert, key or cert)
-    return AdminSecrets(token, reader, tls)
+    return AdminSecrets(token, reader, tls, files.digest.digest())

@@ -17,25 +17,11 @@ from lbservice.config.files import check_token
 from lbservice.net.tls import Pem
 
 _TOP_KEYS = ["clusters", "users", "contexts", "current-context"]
+_CA, _CERT, _KEY = "certificate-authority", "client-certificate", "client-key"
 _KEYS = {
     "context": ["cluster", "user"],
-    "cluster": [
-        "server",
-        "certificate-authority",
-        "certificate-authority-data",
-        "tls-server-name",
-        "insecure-skip-tls-verify",
-    ],
-    "user": [
-        "client-certificate",
-        "client-certificate-data",
-        "client-key",
-        "client-key-data",
-        "token",
-        "tokenFile",
-        "exec",
-        "auth-provider",
-    ],
+    "cluster": ["server", _CA, f"{_CA}-data", "tls-server-name", "insecure-skip-tls-verify"],
+    "user": [_CERT, f"{_CERT}-data", _KEY, f"{_KEY}-data", "token", "tokenFile", "exec", "auth-provider"],
 }
 
 
@@ -61,10 +47,10 @@ class _Loader(yaml.BaseLoader):
 
 def parse_kubeconfig(text: str, path: Path, context_name: str | None = None) -> Kubeconfig:
     with blaming(path):
-        return _read(_parse(text), path, context_name)
+        return _read(parse_document(text), path, context_name)
 
 
-def _parse(text: str) -> object:
+def parse_document(text: str) -> object:
     if re.match(r'\s*\{\s*"', text):
         return parse_json(text, "it")
     try:
@@ -114,9 +100,9 @@ def _read(document: object, path: Path, context_name: str | None) -> Kubeconfig:
         plaintext=cluster.need("server", values.text).lower().startswith("http://"),
         server_name=cluster.get("tls-server-name", lambda value: parse_host(values.text(value)), None),
         insecure=cluster.get("insecure-skip-tls-verify", values.boolean, False),
-        ca=pem(cluster, "certificate-authority"),
-        cert=pem(user, "client-certificate"),
-        key=pem(user, "client-key"),
+        ca=pem(cluster, _CA),
+        cert=pem(user, _CERT),
+        key=pem(user, _KEY),
         token=user.get("tokenFile", file, None)
         or user.get("token", lambda value: check_token(values.text(value), "it"), None),
     )

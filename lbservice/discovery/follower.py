@@ -59,33 +59,31 @@ class Follower:
     """
 
     def __init__(self, health: Health, step: Callable[[], Coroutine[Any, Any, float]]) -> None:
-        self._health = health
-        self._step = step
-        self._running = spawn(self._run())
+        self._running = spawn(self._run(health, step))
 
     def stop(self) -> None:
         self._running.cancel()
 
-    async def _run(self) -> None:
-        clock, backoff = self._health.clock, _FIRST_BACKOFF
+    async def _run(self, health: Health, step: Callable[[], Coroutine[Any, Any, float]]) -> None:
+        clock, backoff = health.clock, _FIRST_BACKOFF
         # Nothing is reported from inside the constructor.
         pause = 0.0
         while True:
             await sleep(clock, pause)
             began = clock.seconds()
             try:
-                pause, backoff = await self._step(), _FIRST_BACKOFF
+                pause, backoff = await step(), _FIRST_BACKOFF
                 continue
             except CancelledError:
                 raise
             except (Fault, BadInput) as error:
-                self._health.failed(error)
+                health.failed(error)
                 least = error.retry_after if isinstance(error, HttpFault) else 0.0
             except Exception as error:
-                _logger.failure("Unexpected error following {source}", source=self._health.name)
-                self._health.failed(f"internal error: {type(error).__name__}")
+                _logger.failure("Unexpected error following {source}", source=health.name)
+                health.failed(f"internal error: {type(error).__name__}")
                 least = _LONGEST_BACKOFF
-            if self._health.last_success is not None and clock.seconds() - began > 2 * _LONGEST_BACKOFF:
+            if health.last_success is not None and clock.seconds() - began > 2 * _LONGEST_BACKOFF:
                 backoff = _FIRST_BACKOFF
             pause = least + backoff * random.uniform(0.5, 1.0)
             backoff = min(2 * backoff, _LONGEST_BACKOFF)
