@@ -88,36 +88,45 @@ class Cluster:
             **flags,
         )
 
-    def api_servers(self, *hosts):
+    def api_servers(self, *hosts, **flags):
         if self._storage is None:
             self._storage = self.etcd(HOSTS[0], HOSTS[:1])
             self.wait_ready(self._storage, path="/health")
-        servers = [self._api_server(host) for host in hosts]
+        servers = [self._api_server(host, flags) for host in hosts]
         self.wait_ready(*servers)
         return servers
 
-    def _api_server(self, host):
-        return self._daemon(
-            "kube-apiserver",
-            Address(host, 6443),
-            etcd_servers=f"https://{self._storage}",
-            etcd_cafile=self.pki.ca,
-            etcd_certfile=self.serving,
-            etcd_keyfile=self.serving,
-            bind_address=host,
-            advertise_address=host,
-            secure_port=6443,
-            tls_cert_file=self.serving,
-            tls_private_key_file=self.serving,
-            client_ca_file=self.pki.ca,
-            service_account_key_file=self._signing_key,
-            service_account_signing_key_file=self._signing_key,
-            service_account_issuer="https://kubernetes.default.svc",
-            service_cluster_ip_range="10.98.0.0/24",
-            authorization_mode="Node,RBAC",
-            shutdown_delay_duration="3s",
-            shutdown_watch_termination_grace_period="1s",
-        )
+    def _api_server(self, host, flags):
+        usual = {
+            "etcd_servers": f"https://{self._storage}",
+            "etcd_cafile": self.pki.ca,
+            "etcd_certfile": self.serving,
+            "etcd_keyfile": self.serving,
+            "bind_address": host,
+            "advertise_address": host,
+            "secure_port": 6443,
+            "tls_cert_file": self.serving,
+            "tls_private_key_file": self.serving,
+            "client_ca_file": self.pki.ca,
+            "service_account_key_file": self._signing_key,
+            "service_account_signing_key_file": self._signing_key,
+            "service_account_issuer": "https://kubernetes.default.svc",
+            "service_cluster_ip_range": "10.98.0.0/24",
+            "authorization_mode": "Node,RBAC",
+            "enable_admission_plugins": "NodeRestriction",
+            "shutdown_delay_duration": "3s",
+            "shutdown_watch_termination_grace_period": "1s",
+        }
+        return self._daemon("kube-apiserver", Address(host, 6443), **usual | flags)
+
+    def controller_manager(self, server, controllers="garbage-collector-controller", **flags):
+        usual = {
+            "kubeconfig": self.kubeconfig(f"controllers-{server}.conf", server, self.admin),
+            "controllers": controllers,
+            "leader_elect": "false",
+            "secure_port": 0,
+        }
+        return self._daemon("kube-controller-manager", Address("localhost", 0), **usual | flags)
 
     def get(self, address, path):
         with closing(http.client.HTTPSConnection(*address, timeout=10, context=self._trust)) as connection:
