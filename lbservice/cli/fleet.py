@@ -5,7 +5,6 @@ import math
 import os
 import random
 import re
-import sys
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,11 +19,13 @@ from lbservice.base.text import span
 from lbservice.cli.client import user_name
 from lbservice.cli.exits import Unreachable, WaitedTooLong
 from lbservice.cli.oneshot import Network, run_once
-from lbservice.cli.remote import WAIT_FOR_GOOD, finish
+from lbservice.cli.output import finish, note
+from lbservice.cli.remote import WAIT_FOR_GOOD
 from lbservice.config.credentials import load_credentials
+from lbservice.config.fields import parse_json
 from lbservice.config.pools import config_map
 from lbservice.config.settings import DEFAULT_FLEET, CheckSettings, PoolSettings
-from lbservice.discovery.asker import LARGEST_ANSWER, MALFORMED, fault_in
+from lbservice.discovery.asker import LARGEST_ANSWER, fault_in, shaped
 from lbservice.discovery.kubernetes import ENDPOINTS, servers_in_endpoints
 from lbservice.fleet.orders import FleetOrder, collection_path, parse_order
 from lbservice.health.probes import read_answer
@@ -93,14 +94,14 @@ class Cluster:
 
     async def api_servers(self) -> list[Address]:
         """Empty if these credentials may not know."""
-        with suppress(Refused, *MALFORMED):
+        with suppress(Refused, BadInput):
             return servers_in_endpoints(self._document(await self.call("GET", ENDPOINTS)))
         return []
 
     def _document(self, response: Response) -> Any:
         if response.status // 100 == 2:
-            with suppress(*MALFORMED):
-                return dict(json.loads(response.body))
+            with suppress(BadInput):
+                return shaped(parse_json(response.body, "it"), dict)
         raise Refused(f"the ConfigMap {self.config_map}: {fault_in(response)}")
 
 
@@ -121,10 +122,6 @@ def _without(entries: Entries, server: Address) -> Entries:
     return {key: entry for key, entry in entries.items() if key not in keys}
 
 
-def _progress(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
-
-
 async def _drain(cluster: Cluster, arguments: Namespace) -> int:
     server = parse_address(arguments.server)
     timeout = max(_DEFAULT_DEADLINE, arguments.over or 0) if arguments.timeout is None else arguments.timeout
@@ -139,7 +136,7 @@ async def _drain(cluster: Cluster, arguments: Namespace) -> int:
     }
     known = await cluster.api_servers()
     if known and server not in known:
-        _progress(f"warning: {server} is not among the cluster's API servers: {' '.join(map(str, known))}")
+        note(f"warning: {server} is not among the cluster's API servers: {' '.join(map(str, known))}")
 
     def change(entries: Entries) -> Entries:
         drained = {order.server for order in _orders(entries).values()}
@@ -160,7 +157,7 @@ async def _drain(cluster: Cluster, arguments: Namespace) -> int:
     while (left := began + timeout + _SPREADING - cluster.reactor.seconds()) > 0:
         if (allowed := began + limit - cluster.reactor.seconds()) <= 0:
             raise WaitedTooLong(f"gave up after {span(limit)}, with {span(left)} of the drain to go")
-        _progress(f"waiting out the deadline: {span(left)} left")
+        note(f"waiting out the deadline: {span(left)} left")
         await sleep(cluster.reactor, min(left, allowed, 10))
     return finish(arguments, entries, f"{server} is drained fleet-wide, and its deadline has passed")
 
@@ -175,7 +172,7 @@ async def _undrain(cluster: Cluster, arguments: Namespace) -> int:
             if cluster.reactor.seconds() >= deadline:
                 raise WaitedTooLong(f"gave up after {span(limit)}: {problem}")
             if problem != shown:
-                _progress(shown := problem)
+                note(shown := problem)
             await sleep(cluster.reactor, 0.5)
         await sleep(cluster.reactor, _SPREADING)
     return finish(arguments, entries, f"{server} is no longer drained fleet-wide")

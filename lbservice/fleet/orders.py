@@ -1,6 +1,5 @@
 """Fleet-wide drains: the entries of one ConfigMap, which every instance follows."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ from lbservice.base.errors import BadInput
 from lbservice.base.text import quoted
 from lbservice.config import values
 from lbservice.config.fields import Fields, parse_json
+from lbservice.discovery.asker import shaped
 
 _KEYS = ["server", "timeout", "over", "reason", "by"]
 
@@ -49,6 +49,10 @@ def parse_order(entry: object) -> FleetOrder:
     )
 
 
+def entries_in(config_map: Any) -> dict[str, object]:
+    return shaped(config_map.get("data") or {}, dict[str, object])
+
+
 class FleetOrders:
     """An entry that is spoilt in an edit keeps its earlier meaning, so that a typo lifts no drain."""
 
@@ -56,8 +60,8 @@ class FleetOrders:
         self._orders: dict[str, FleetOrder] = {}
         self.problems: list[str] = []
 
-    def read(self, config_maps: list[Any]) -> list[FleetOrder]:
-        data: Mapping[str, object] = (config_maps[0].get("data") or {}) if config_maps else {}
+    def read(self, config_maps: list[dict[str, object]]) -> list[FleetOrder]:
+        data = config_maps[0] if config_maps else {}
         if len(data) > values.MAX_SERVERS:
             raise BadInput(f"more than the limit of {values.MAX_SERVERS} entries")
         orders, problems = {}, []

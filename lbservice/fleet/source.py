@@ -7,7 +7,7 @@ from lbservice.base.text import plural
 from lbservice.discovery.follower import Follower
 from lbservice.discovery.sources import Source, SourceContext
 from lbservice.discovery.watch import Watcher
-from lbservice.fleet.orders import FleetOrder, FleetOrders, watch_path
+from lbservice.fleet.orders import FleetOrder, FleetOrders, entries_in, watch_path
 
 
 class FleetSource(Source):
@@ -18,7 +18,7 @@ class FleetSource(Source):
         self._config_map = config_map
         self._on_orders = on_orders
         self._orders = FleetOrders()
-        self._watcher = Watcher(context.clock, self._asker, watch_path(config_map), self._report)
+        self._watcher = Watcher(context.clock, self._asker, watch_path(config_map), self._report, entries_in)
         self._follower = Follower(self.health, self._watcher.follow)
 
     @property
