@@ -9,8 +9,7 @@ from prometheus_client.registry import Collector
 
 from lbservice.base.clock import sleep
 from lbservice.proxy.stats import DIAL_BUCKETS
-from lbservice.registry.roster import Status
-from lbservice.registry.states import State
+from lbservice.registry.states import State, Status
 from lbservice.reporting.reader import ServiceReader
 from lbservice.reporting.snapshot import PoolCounters, PoolSnapshot
 

@@ -11,6 +11,7 @@ from lbservice.base.address import Address
 from lbservice.base.clock import Alarm, Clock, StallDetector, within
 from lbservice.base.outcome import Fault, Finding, Outcome
 from lbservice.base.text import span
+from lbservice.registry.registry import Registry
 
 # First checks are staggered, so that hundreds of handshakes do not start together and time out.
 _STAGGER = 0.005
@@ -30,14 +31,6 @@ class Probe(Protocol):
     def disconnect(self) -> None: ...
 
 
-class Judge(Protocol):
-    """What the agents ask of the registry, and tell it."""
-
-    def check_pace(self, address: Address) -> float: ...
-    def dial_failed_since(self, address: Address, moment: float) -> bool: ...
-    def check_finished(self, address: Address, finding: Finding, began: float, now: float) -> bool | None: ...
-
-
 @dataclass(frozen=True, slots=True)
 class Plan:
     make_probe: Callable[[Address], Probe]
@@ -46,9 +39,9 @@ class Plan:
 
 
 @dataclass(frozen=True, slots=True)
-class Surroundings:
+class AgentContext:
     clock: Clock
-    judge: Judge
+    registry: Registry
     stalls: StallDetector
     # A number from 0 to 1.
     random: Callable[[], float]
@@ -57,17 +50,17 @@ class Surroundings:
 
 
 class Agent:
-    def __init__(self, around: Surroundings, address: Address, plan: Plan, delay: float) -> None:
-        self._around = around
+    def __init__(self, context: AgentContext, address: Address, plan: Plan, delay: float) -> None:
+        self._context = context
         self._address = address
         self._plan = plan
         self._probe = plan.make_probe(address)
         self._began: float | None = None
-        self._connected_at = around.clock.seconds()
+        self._connected_at = context.clock.seconds()
         self._jitter = 1.0
         self._pace = 1.0
         self._running: Deferred[None] | None = None
-        self._alarm = Alarm(around.clock, self._begin)
+        self._alarm = Alarm(context.clock, self._begin)
         self._alarm.set(delay)
 
     def stop(self) -> None:
@@ -78,18 +71,18 @@ class Agent:
 
     def review_pace(self) -> None:
         """Check sooner if the registry has come to need it."""
-        if self._alarm.is_set and self._around.judge.check_pace(self._address) < self._pace:
+        if self._alarm.is_set and self._context.registry.check_pace(self._address) < self._pace:
             self._schedule()
 
     def _schedule(self) -> None:
         if self._began is not None:
-            self._pace = self._around.judge.check_pace(self._address)
+            self._pace = self._context.registry.check_pace(self._address)
             due = self._began + self._plan.interval * self._pace * self._jitter
-            self._alarm.set(due - self._around.clock.seconds())
+            self._alarm.set(due - self._context.clock.seconds())
 
     def _begin(self) -> None:
-        now = self._around.clock.seconds()
-        dial_failed = self._began is not None and self._around.judge.dial_failed_since(
+        now = self._context.clock.seconds()
+        dial_failed = self._began is not None and self._context.registry.dial_failed_since(
             self._address, self._began
         )
         if dial_failed or now - self._connected_at > _CONNECTION_LIFE:
@@ -99,36 +92,36 @@ class Agent:
         self._running = Deferred.fromCoroutine(self._check(now))
 
     async def _check(self, began: float) -> None:
-        around, timeout = self._around, self._plan.timeout
+        context, timeout = self._context, self._plan.timeout
         try:
-            finding = await within(around.clock, timeout, self._probe.check())
+            finding = await within(context.clock, timeout, self._probe.check())
         except CancelledError:
             return
         except Fault as fault:
             finding = Finding(fault.outcome, fault.detail)
         except TimeoutError:
-            if around.stalls.stalled_since(began):
+            if context.stalls.stalled_since(began):
                 finding = Finding(Outcome.LOCAL, "it timed out while this process was running late")
             else:
                 finding = Finding(Outcome.TIMEOUT, f"timed out after {span(timeout)}, {self._probe.stage}")
         except Exception as error:
             _log.failure("Unexpected error checking {server}", server=str(self._address))
             finding = Finding(Outcome.LOCAL, f"internal error: {type(error).__name__}")
-        now = around.clock.seconds()
-        passed = around.judge.check_finished(self._address, finding, began, now)
+        now = context.clock.seconds()
+        passed = context.registry.check_finished(self._address, finding, began, now)
         if passed is not None:
-            around.observe(self._address, passed, now - began)
+            context.observe(self._address, passed, now - began)
         if not passed:
             self._probe.disconnect()
-        self._jitter = 0.9 + 0.2 * around.random()
+        self._jitter = 0.9 + 0.2 * context.random()
         self._schedule()
 
 
 class Agents:
     """The agents of one pool."""
 
-    def __init__(self, around: Surroundings) -> None:
-        self._around = around
+    def __init__(self, context: AgentContext) -> None:
+        self._context = context
         self._agents: dict[Address, Agent] = {}
         self._plan: Plan | None = None
 
@@ -142,7 +135,7 @@ class Agents:
             if agent := self._agents.get(address):
                 agent.review_pace()
             else:
-                self._agents[address] = Agent(self._around, address, self._plan, delay)
+                self._agents[address] = Agent(self._context, address, self._plan, delay)
                 delay += _STAGGER
 
     def adopt(self, plan: Plan, servers: Collection[Address]) -> None:

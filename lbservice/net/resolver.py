@@ -9,7 +9,7 @@ from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
 from lbservice.base.clock import Clock, within
-from lbservice.base.outcome import Fault, Outcome
+from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.base.text import describe_os_error
 from lbservice.net.sockets import fault_of
 
@@ -24,7 +24,9 @@ def look_up(host: str) -> list[str]:
     try:
         records = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except socket.gaierror as error:
-        raise Fault(Outcome.ERROR, f"{host} does not resolve: {describe_os_error(error)}") from None
+        raise Fault(
+            Outcome.ERROR, f"{host} does not resolve: {describe_os_error(error)}", Cause.NO_SUCH_NAME
+        ) from None
     except OSError as error:
         raise fault_of(error) from None
     return list(dict.fromkeys(str(record[4][0]) for record in records))
@@ -33,7 +35,9 @@ def look_up(host: str) -> list[str]:
 @dataclass(slots=True)
 class _Entry:
     ips: list[str] = field(default_factory=list)
-    fault: tuple[Outcome, str] = (Outcome.ERROR, "the name has no address")
+    fault: Fault = field(
+        default_factory=lambda: Fault(Outcome.ERROR, "it has no address", Cause.NO_SUCH_NAME)
+    )
     expires: float = float("-inf")
     # None while no lookup runs.
     waiters: set[Deferred[None]] | None = None
@@ -60,7 +64,7 @@ class Resolver:
         if not entry.ips:
             await self._answer(entry)
         if not entry.ips:
-            raise Fault(*entry.fault)
+            raise Fault(entry.fault.outcome, entry.fault.detail, entry.fault.cause)
         return list(entry.ips)
 
     def prefer(self, host: str, ip: str) -> None:
@@ -77,7 +81,7 @@ class Resolver:
     def _answered(self, answer: list[str] | Failure, entry: _Entry) -> None:
         if isinstance(answer, Failure):
             error = answer.value
-            entry.fault = (error.outcome if isinstance(error, Fault) else Outcome.ERROR, str(error))
+            entry.fault = error if isinstance(error, Fault) else Fault(Outcome.ERROR, str(error))
         else:
             entry.ips = sorted(answer, key=lambda ip: ip not in entry.ips[:1])
         entry.expires = self._clock.seconds() + (_FRESH_FOR if entry.ips else _RETRY_AFTER)

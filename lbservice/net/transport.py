@@ -3,7 +3,6 @@
 from typing import Any
 
 from twisted.internet import main, tcp
-from twisted.internet.address import IPv4Address, IPv6Address
 
 from lbservice.base.clock import Reactor
 from lbservice.net.sockets import Socket
@@ -46,13 +45,3 @@ class SocketTransport(tcp.Connection):
         except OSError as error:
             self.error = error
             return main.CONNECTION_LOST
-
-    def getHost(self) -> IPv4Address | IPv6Address:
-        return twisted_address(self.socket.getsockname())
-
-    def getPeer(self) -> IPv4Address | IPv6Address:
-        return twisted_address(self.socket.getpeername())
-
-
-def twisted_address(name: tuple[Any, ...]) -> IPv4Address | IPv6Address:
-    return (IPv6Address if ":" in name[0] else IPv4Address)("TCP", name[0], name[1])

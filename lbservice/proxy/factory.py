@@ -14,7 +14,7 @@ from lbservice.base.clock import Alarm
 from lbservice.base.text import span
 from lbservice.net.proxy_protocol import client_header
 from lbservice.net.sockets import Socket, fault_of, reset, watch_for_death
-from lbservice.proxy.race import Race, Track
+from lbservice.proxy.race import Race, RaceContext
 from lbservice.proxy.relay import Ending, Flow, Relay, Stream
 
 # Resetting thousands at once would stall the reactor, and their clients would overflow the backlog.
@@ -83,8 +83,8 @@ class Connection:
 class ProxyFactory(ServerFactory):
     noisy = False
 
-    def __init__(self, track: Track, relay: Relay, on_refusal: Callable[[str], None]) -> None:
-        self.track = track
+    def __init__(self, context: RaceContext, relay: Relay, on_refusal: Callable[[str], None]) -> None:
+        self.context = context
         self.traffic: dict[Address, Traffic] = {}
         # Every client that holds descriptors: dialling, relayed, or waiting for its reset.
         self.clients = 0
@@ -97,17 +97,17 @@ class ProxyFactory(ServerFactory):
         self._young: dict[Connection, Socket] = {}
         self._doomed: deque[Stream] = deque()
         self._tallies: Counter[tuple[Address, str, str]] = Counter()
-        self._keepalive_alarm = Alarm(track.clock, self._start_keepalives)
-        self._reset_alarm = Alarm(track.clock, self._reset_some)
-        self._tally_alarm = Alarm(track.clock, self._report_tallies)
-        self._sweep_alarm = Alarm(track.clock, self._sweep)
+        self._keepalive_alarm = Alarm(context.clock, self._start_keepalives)
+        self._reset_alarm = Alarm(context.clock, self._reset_some)
+        self._tally_alarm = Alarm(context.clock, self._report_tallies)
+        self._sweep_alarm = Alarm(context.clock, self._sweep)
 
     def configure(self, limits: Limits) -> None:
         self._limits = limits
         self._sweep()
 
     def buildProtocol(self, addr: Any) -> Any:
-        return Connection(self, addr if isinstance(addr, tuple) else (addr.host, addr.port))
+        return Connection(self, addr)
 
     # For the driver and the admin site
 
@@ -119,10 +119,11 @@ class ProxyFactory(ServerFactory):
         traffic = self.traffic.get(server)
         return iter(traffic.connections.values() if traffic else ())
 
-    def close(self, server: Address, count: int, serials: range, reason: str) -> None:
-        chosen = (c for c in self.connections_to(server) if c.serial in serials)
-        for connection in list(islice(chosen, count)):
+    def close(self, server: Address, count: int, serials: range, reason: str) -> int:
+        chosen = list(islice((c for c in self.connections_to(server) if c.serial in serials), count))
+        for connection in chosen:
             self._condemn(connection, reason)
+        return len(chosen)
 
     def stop(self, detail: str) -> None:
         """Reset every client now, and leave no timer."""
@@ -142,7 +143,7 @@ class ProxyFactory(ServerFactory):
     # For connections
 
     def admit(self, connection: Connection) -> None:
-        descriptors, most = self.track.descriptors, self._limits.max_connections
+        descriptors, most = self.context.descriptors, self._limits.max_connections
         if most is not None and self.clients >= most:
             cause = f"max_connections ({most}) is reached"
         elif descriptors.free < 2:
@@ -150,7 +151,7 @@ class ProxyFactory(ServerFactory):
         else:
             self.clients += 1
             descriptors.free -= 2
-            race = self._races[connection] = Race(self.track, connection)
+            race = self._races[connection] = Race(self.context, connection)
             race.start()
             return
         reset(connection.sock)
@@ -170,7 +171,7 @@ class ProxyFactory(ServerFactory):
             )
         except OSError as error:
             reset(sock)
-            self.track.router.connection_closed(connection.server, connection.serial)
+            self.context.registry.connection_closed(connection.server, connection.serial)
             self.turn_away(connection, fault_of(error).detail)
             return
         del self._races[connection]
@@ -185,13 +186,13 @@ class ProxyFactory(ServerFactory):
     def forget(self, connection: Connection, why: Ending | str) -> None:
         del self.traffic[connection.server].connections[connection.serial]
         self._young.pop(connection, None)
-        self.track.router.connection_closed(connection.server, connection.serial)
+        self.context.registry.connection_closed(connection.server, connection.serial)
         if self.on_end is not None:
             self.on_end(connection, why.value if isinstance(why, Ending) else f"closed for {why}")
 
     def release(self) -> None:
         self.clients -= 1
-        self.track.descriptors.free += 2
+        self.context.descriptors.free += 2
 
     def tally(self, server: Address, reason: str, detail: str) -> None:
         """Count a closing that the registry did not order. Those of one second make one event."""
@@ -228,10 +229,10 @@ class ProxyFactory(ServerFactory):
     def _report_tallies(self) -> None:
         tallies, self._tallies = self._tallies, Counter()
         for (server, reason, detail), count in tallies.items():
-            self.track.router.note_closing(server, count, reason, detail, self.track.clock.seconds())
+            self.context.registry.note_closing(server, count, reason, detail, self.context.clock.seconds())
 
     def _sweep(self) -> None:
-        now = self.track.clock.seconds()
+        now = self.context.clock.seconds()
         half_close, idle = self._limits.half_close_timeout, self._limits.idle_timeout or float("inf")
         shortest = min(half_close, idle)
         for traffic in self.traffic.values():

@@ -1,6 +1,5 @@
 """Finding a server for one client: dials in the registry's order, each raced by the next when slow."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -13,23 +12,7 @@ from lbservice.net.dial import RACE_DELAY, Dial, Pending
 from lbservice.net.sockets import Socket
 from lbservice.proxy.capacity import Descriptors
 from lbservice.proxy.stats import DialStats
-
-
-class Router(Protocol):
-    """What the proxy asks of the registry, and tells it."""
-
-    version: int
-
-    def first_choice(self) -> Address | None: ...
-    def dial_order(self) -> list[Address]: ...
-    def may_join_race(self, candidate: Address, racing: Iterable[Address]) -> bool: ...
-    def is_last_resort(self, address: Address) -> bool: ...
-    def dial_started(self, address: Address) -> int: ...
-    def dial_abandoned(self, address: Address) -> None: ...
-    def dial_failed(self, address: Address, fault: Fault, began: float, now: float) -> None: ...
-    def dial_won(self, address: Address, ticket: int, now: float) -> int | None: ...
-    def connection_closed(self, address: Address, serial: int) -> None: ...
-    def note_closing(self, address: Address, count: int, reason: str, detail: str, now: float) -> None: ...
+from lbservice.registry.registry import Registry
 
 
 class Waiter(Protocol):
@@ -38,11 +21,11 @@ class Waiter(Protocol):
 
 
 @dataclass(slots=True)
-class Track:
+class RaceContext:
     """What the races of one pool share."""
 
     clock: Clock
-    router: Router
+    registry: Registry
     dial: Dial
     stalls: StallDetector
     descriptors: Descriptors
@@ -63,10 +46,10 @@ class _Attempt(NamedTuple):
 class Race:
     """Ends in exactly one call to the waiter, unless it is cancelled."""
 
-    __slots__ = ("_alarm", "_cause", "_queue", "_running", "_track", "_tried", "_version", "_waiter")
+    __slots__ = ("_alarm", "_cause", "_context", "_queue", "_running", "_tried", "_version", "_waiter")
 
-    def __init__(self, track: Track, waiter: Waiter) -> None:
-        self._track = track
+    def __init__(self, context: RaceContext, waiter: Waiter) -> None:
+        self._context = context
         self._waiter = waiter
         self._running: dict[Address, _Attempt] = {}
         self._tried: set[Address] = set()
@@ -76,7 +59,7 @@ class Race:
         self._alarm: Alarm | None = None
 
     def start(self) -> None:
-        first = self._track.router.first_choice()
+        first = self._context.registry.first_choice()
         if first is None:
             self._step()
         else:
@@ -89,27 +72,27 @@ class Race:
         while self._running:
             address = next(iter(self._running))
             self._withdraw(address).pending.cancel()
-            self._track.router.dial_abandoned(address)
+            self._context.registry.dial_abandoned(address)
 
     def _launch(self, address: Address) -> None:
-        track = self._track
-        now = track.clock.seconds()
-        if track.router.is_last_resort(address):
-            track.stats.last_resort += 1
-        ticket = track.router.dial_started(address)
-        result = track.dial(address, partial(self._answered, address))
+        context = self._context
+        now = context.clock.seconds()
+        if context.registry.is_last_resort(address):
+            context.stats.last_resort += 1
+        ticket = context.registry.dial_started(address)
+        result = context.dial(address, partial(self._answered, address))
         if isinstance(result, Pending):
             # Each client comes with one descriptor to dial with.
-            track.descriptors.free -= bool(self._running)
+            context.descriptors.free -= bool(self._running)
             self._tried.add(address)
-            self._running[address] = _Attempt(result, ticket, now, now + track.connect_timeout)
+            self._running[address] = _Attempt(result, ticket, now, now + context.connect_timeout)
             self._wait(now)
         else:
             self._judge(address, ticket, now, result)
 
     def _withdraw(self, address: Address) -> _Attempt:
         attempt = self._running.pop(address)
-        self._track.descriptors.free += bool(self._running)
+        self._context.descriptors.free += bool(self._running)
         return attempt
 
     def _answered(self, address: Address, result: Socket | Fault) -> None:
@@ -117,16 +100,16 @@ class Race:
         self._judge(address, attempt.ticket, attempt.began, result)
 
     def _judge(self, address: Address, ticket: int, began: float, result: Socket | Fault) -> None:
-        track = self._track
-        now = track.clock.seconds()
+        context = self._context
+        now = context.clock.seconds()
         if isinstance(result, Fault):
-            track.stats.failed.observe(now - began)
-            track.router.dial_failed(address, result, began, now)
+            context.stats.failed.observe(now - began)
+            context.registry.dial_failed(address, result, began, now)
             self._tried.add(address)
             self._cause = f"every server was tried; the last, {address}: {result.detail}"
         else:
-            track.stats.succeeded.observe(now - began)
-            serial = track.router.dial_won(address, ticket, now)
+            context.stats.succeeded.observe(now - began)
+            serial = context.registry.dial_won(address, ticket, now)
             if serial is not None:
                 if self._alarm is not None:
                     self.cancel()
@@ -144,12 +127,12 @@ class Race:
 
     def _wake_in(self, delay: float) -> None:
         if self._alarm is None:
-            self._alarm = Alarm(self._track.clock, self._step)
+            self._alarm = Alarm(self._context.clock, self._step)
         self._alarm.set(delay)
 
     def _step(self) -> None:
-        track = self._track
-        now = track.clock.seconds()
+        context = self._context
+        now = context.clock.seconds()
         for address, attempt in list(self._running.items()):
             if now >= attempt.deadline:
                 self._time_out(address, attempt, now)
@@ -158,20 +141,22 @@ class Race:
             self.cancel()
             if candidate is not None:
                 self._launch(candidate)
-            elif not self._tried and now < track.patient_until:
+            elif not self._tried and now < context.patient_until:
                 self._wake_in(0.05)
             else:
                 self._waiter.lost(self._cause)
         elif (
-            candidate and track.descriptors.free > 0 and track.router.may_join_race(candidate, self._running)
+            candidate
+            and context.descriptors.free > 0
+            and context.registry.may_join_race(candidate, self._running)
         ):
             self._launch(candidate)
         else:
             self._wait(now)
 
     def _time_out(self, address: Address, attempt: _Attempt, now: float) -> None:
-        timeout = self._track.connect_timeout
-        stalled = self._track.stalls.stalled_since(attempt.began)
+        timeout = self._context.connect_timeout
+        stalled = self._context.stalls.stalled_since(attempt.began)
         if stalled and not attempt.extended:
             # The answer may have been waiting for us.
             self._running[address] = attempt._replace(deadline=now + timeout, extended=True)
@@ -181,9 +166,9 @@ class Race:
         self._answered(address, Fault(outcome, f"no connection within {span(timeout)}"))
 
     def _next_in_order(self) -> Address | None:
-        router = self._track.router
-        if self._version != router.version:
-            self._version, self._queue = router.version, router.dial_order()[::-1]
+        registry = self._context.registry
+        if self._version != registry.version:
+            self._version, self._queue = registry.version, registry.dial_order()[::-1]
         while self._queue and self._queue[-1] in self._tried:
             self._queue.pop()
         return self._queue[-1] if self._queue else None

@@ -1,1 +1,26 @@
-"""The only place that decides. Facts and a time go in; events and orders to close come out."""
+"""Every decision about one pool. There is no I/O here: facts and a time go in, events and orders come out.
+
+Theory of operation
+-------------------
+
+Check agents and the proxy report *facts*: a check ended, a dial failed, a connection opened or closed.
+Discovery and operators report *changes*: a new list, a drain, a failback. ``Registry`` hands each to the part
+that it concerns, and then *settles*: it works out again all that follows from the servers' records.
+
+``rules``      Every number that tunes the decisions.
+``health``     What the facts say about one server: a small record with named phases.
+``states``     The seven states that operators see, and the table of moves between them.
+``server``     One server: its health, its state, its role in the list and its load.
+``roster``     The servers of the pool. It makes each move, and records each event.
+``evidence``   Which facts count, and when they move a server to another state.
+``placement``  Where a new connection goes, and which server is ACTIVE.
+``drains``     Operators' drains, local and fleet-wide.
+``failback``   Operators' failbacks.
+``closing``    When open connections are closed. ``eviction`` paces a closing that has a deadline.
+
+Two questions are kept apart. *Where does a new connection go?* is only ever an ordering: health moves a
+server down the order, and never out of it, so checks cannot cause an outage. *Must an open connection be
+closed?* is asked by ``advance``, which the driver calls whenever ``wake`` asks and at ``next_deadline``, so
+clients are freed whether or not new ones arrive. Failure closes a connection only when another server has
+been seen working meanwhile.
+"""

@@ -2,45 +2,37 @@
 
 import math
 import sys
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 
-from lbservice.base.address import Address
 from lbservice.base.outcome import Outcome
 from lbservice.base.text import span
 from lbservice.registry.events import CloseOrder, Reason
-from lbservice.registry.server import Rules, Server
+from lbservice.registry.health import Phase
+from lbservice.registry.roster import Roster
+from lbservice.registry.rules import Rules
+from lbservice.registry.server import Server
 from lbservice.registry.states import STANDBY
 
-SHORT_GRACE = 10.0
-RECENT_BYTE = 3.0
 _EVERY_SERIAL = range(sys.maxsize)
-
-
-@dataclass(frozen=True, slots=True)
-class Situation:
-    now: float
-    rules: Rules
-    servers: Collection[Server]
-    good: Sequence[Server]
-    last_byte: Callable[[Address], float]
 
 
 def find_refuge(failing: Server, servers: Collection[Server]) -> Server | None:
     """Another server that has been seen working while this one was not.
 
-    The two orderings keep one refused dial, or servers that stumble and recover together, from moving anyone.
+    Each must have been checked since the other's phase began. So one refused dial moves nobody, and nor do
+    servers that stumble and recover together.
     """
-    check, trouble_since = failing.last_check, failing.trouble_since
-    if check is None or check.ok or trouble_since is None:
+    check, trouble = failing.health.last_check, failing.health.trouble
+    if check is None or check.ok or trouble is None:
         return None
     for other in servers:
+        health = other.health
+        passing = health.phase is Phase.PASSING and (other.good or other.passing_standby)
         if (
-            other.risen_at is not None
-            and other.risen_at < check.began
-            and other.last_check is not None
-            and other.last_check.began > trouble_since
-            and (other.good or other.passing_standby)
+            passing
+            and health.last_check
+            and health.last_check.began > trouble.since
+            and check.began > health.since
         ):
             return other
     return None
@@ -48,25 +40,28 @@ def find_refuge(failing: Server, servers: Collection[Server]) -> Server | None:
 
 def grace(server: Server, rules: Rules, last_byte: float) -> tuple[float, str]:
     """Until when a failing server keeps its connections, and why."""
-    assert server.failing_since is not None
-    if server.announced_at is not None and server.timeouts < rules.fall:
-        return server.announced_at + rules.drain_timeout, "it announced its shutdown"
-    if server.cause is Outcome.REFUSED:
-        return server.failing_since + SHORT_GRACE, "it may be finishing its requests"
-    if server.cause is Outcome.TIMEOUT:
-        return min(server.failing_since + SHORT_GRACE, last_byte + RECENT_BYTE), "it is slow, but still sends"
+    trouble, until = server.health.trouble, server.health.since + rules.grace
+    assert trouble is not None
+    if trouble.shutdown_announced_at is not None and trouble.timeouts_in_a_row < rules.fall:
+        return trouble.shutdown_announced_at + rules.drain_timeout, "it announced its shutdown"
+    if trouble.cause is Outcome.REFUSED:
+        return until, "it may be finishing its requests"
+    if trouble.cause is Outcome.TIMEOUT:
+        return min(until, last_byte + rules.recent_byte), "it is slow, but still sends"
     return -math.inf, ""
 
 
-def judge(server: Server, situation: Situation) -> CloseOrder | float:
+def judge(
+    server: Server, roster: Roster, good: Sequence[Server], last_byte: float, now: float
+) -> CloseOrder | float:
     """The order that is due for this server now, or else the time at which to ask again."""
-    now, good = situation.now, situation.good
     again = math.inf
 
-    if server.failing and (refuge := find_refuge(server, situation.servers)):
-        again, _ = grace(server, situation.rules, situation.last_byte(server.address))
+    trouble = server.health.trouble
+    if trouble and server.failing and (refuge := find_refuge(server, roster.servers.values())):
+        again, _ = grace(server, roster.rules, last_byte)
         if now >= again:
-            detail = f"{server.cause_detail}, while {refuge.address} works"
+            detail = f"{trouble.detail}, while {refuge.address} works"
             return CloseOrder(server.address, server.connections, _EVERY_SERIAL, Reason.FAILURE, detail)
 
     if server.state is STANDBY and good:
@@ -92,10 +87,3 @@ _AT_ONCE = {
     Reason.DRAIN: "the drain's deadline has come",
     Reason.FORCED_FAILBACK: "ordered at once",
 }
-
-
-def level_quotas(good: Sequence[Server]) -> dict[Server, int]:
-    """How many connections each server keeps, so that closing the fewest makes them level."""
-    share, extra = divmod(sum(s.connections for s in good), len(good))
-    fullest_first = sorted(good, key=lambda s: -s.connections)
-    return {server: share + (place < extra) for place, server in enumerate(fullest_first)}

@@ -1,26 +1,28 @@
-"""Drain marks. They belong to addresses, and so outlast a server's time in the list."""
+"""Drains. A drain is a mark on an address, and so outlasts a server's time in the list."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import replace
 
 from lbservice.base.address import Address
-from lbservice.registry.server import Drain, Server
-
-# A fleet drain that comes back into force after its deadline is still spread, over at most this long.
-_RESUME_OVER = 10.0
+from lbservice.base.errors import Refused
+from lbservice.base.text import plural, span
+from lbservice.registry.events import Kind, Reason
+from lbservice.registry.roster import Roster
+from lbservice.registry.server import Drain
+from lbservice.registry.states import Trigger
 
 
 def merge(old: Drain | None, new: Drain) -> Drain:
     """Repeating a drain may bring its deadline forward, never back."""
     if old is None:
         return new
-    if new.deadline < old.deadline:
-        return replace(new, since=old.since, reason=new.reason or old.reason)
-    return replace(old, reason=new.reason or old.reason)
+    earlier = new if new.deadline < old.deadline else old
+    return replace(earlier, since=old.since, reason=new.reason or old.reason)
 
 
-class DrainMarks:
-    def __init__(self) -> None:
+class Drains:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
         self.local: dict[Address, Drain] = {}
         self.fleet: dict[Address, Drain] = {}
         self.fleet_set_aside = False
@@ -36,18 +38,84 @@ class DrainMarks:
     def shown(self, address: Address) -> Drain | None:
         return self.in_force(address) or self.fleet.get(address)
 
-    def review_fleet(self, servers: Iterable[Server], now: float) -> bool:
-        """Set fleet drains aside while they would leave no good server. True if that has just changed.
+    def can_spare(self, address: Address) -> bool:
+        return any(
+            (s.good or s.passing_standby) and s.address != address for s in self._roster.servers.values()
+        )
 
-        Otherwise nobody could reach the API to lift them.
-        """
-        set_aside = bool(self.fleet) and not any(s.sound and s.address not in self for s in servers)
+    def plan(self, address: Address, drain: Drain, force: bool) -> Drain:
+        """Validates and changes nothing, so that a drain can be stored before it applies."""
+        if address not in self.local:
+            self._roster.find(address)
+            if not force and not self.can_spare(address):
+                raise Refused(
+                    f"draining {address} would leave no working server, and cut this node off; "
+                    "bring another one up first, or use force"
+                )
+            if len(self.local) >= self._roster.rules.most_drains:
+                raise Refused(f"this pool has {len(self.local)} drains already; lift some first")
+        return merge(self.local.get(address), drain)
+
+    def add(self, address: Address, drain: Drain, now: float) -> None:
+        if self.local.get(address) != drain:
+            self.local[address] = drain
+            self._record(address, drain, now)
+
+    def lift(self, address: Address, now: float, actor: str) -> None:
+        if self.local.pop(address, None):
+            self._roster.record(Kind.UNDRAIN, address, now, "drain lifted", actor=actor)
+
+    def set_fleet(self, drains: Mapping[Address, Drain], now: float) -> None:
+        old = self.fleet
+        self.fleet = {address: merge(old.get(address), drain) for address, drain in drains.items()}
+        for address in [address for address in old if address not in drains]:
+            self._roster.record(Kind.UNDRAIN, address, now, "fleet drain lifted", actor="fleet")
+        for address, drain in self.fleet.items():
+            if drain != old.get(address):
+                self._record(address, drain, now)
+
+    def _record(self, address: Address, drain: Drain, now: float) -> None:
+        server, left = self._roster.servers.get(address), drain.deadline - now
+        detail = f"closes {plural(server.connections if server else 0, 'connection')} "
+        detail += f"in {span(left)}" if left > 0 else "now"
+        if drain.over:
+            detail += f", spread over the last {span(drain.over)}"
+        if drain.fleet:
+            detail = f"fleet-wide; {detail}"
+        reason = drain.reason or ("fleet drain" if drain.fleet else "drain")
+        self._roster.record(Kind.DRAIN, address, now, reason, detail, actor=drain.actor)
+
+    def review(self, now: float) -> None:
+        """Give each server the drain that is in force for it."""
+        self._review_fleet(now)
+        for server in self._roster.servers.values():
+            old, drain = server.drain, self.in_force(server.address)
+            server.drain = drain
+            server.drain_set_aside = drain is None and server.address in self.fleet
+            if drain is None:
+                server.evictions.pop(Reason.DRAIN, None)
+            elif old is None or (old.deadline, old.over) != (drain.deadline, drain.over):
+                # A window that has opened already, as for a server that returns, is spread from now on.
+                over = min(drain.over, max(drain.deadline - now, 0))
+                self._roster.evict(
+                    server, Reason.DRAIN, drain.deadline, over=over, phase=drain.phase, actor=drain.actor
+                )
+                self._roster.move(server, Trigger.RELIEVED, now, "drain")
+
+    def _review_fleet(self, now: float) -> None:
+        """Fleet drains are set aside while they would leave no good server, or nobody could lift them."""
+        roster = self._roster
+        spare = (s for s in roster.servers.values() if s.good_unless_drained and s.address not in self)
+        set_aside = bool(self.fleet) and not any(spare)
         if set_aside == self.fleet_set_aside:
-            return False
+            return
         self.fleet_set_aside = set_aside
-        if not set_aside:
-            for address, drain in self.fleet.items():
-                over = min(drain.over, _RESUME_OVER)
-                if drain.deadline < now + over:
-                    self.fleet[address] = replace(drain, deadline=now + over, over=over)
-        return True
+        for address, drain in self.fleet.items():
+            over = min(drain.over, roster.rules.resume_drain_over)
+            if not set_aside and drain.deadline < now + over:
+                self.fleet[address] = replace(drain, deadline=now + over, over=over)
+            if address in roster.servers and set_aside:
+                detail = "it would leave no good server on this node"
+                roster.record(Kind.UNDRAIN, address, now, "fleet drain set aside", detail)
+            elif address in roster.servers:
+                roster.record(Kind.DRAIN, address, now, "fleet drain in force", "another server is good")

@@ -5,7 +5,7 @@ inside k3s, so that its operators can read ours. ``TRANSITIONS`` is the whole ma
 decides when a trigger has happened, and a trigger that has no row for the present state does nothing.
 """
 
-from enum import Enum, IntEnum
+from enum import Enum, IntEnum, StrEnum
 
 
 class State(IntEnum):
@@ -34,7 +34,6 @@ class Trigger(Enum):
 FAILED, STANDBY, UNCHECKED, RECOVERING, HEALTHY, PREFERRED, ACTIVE = State
 
 GOOD_STATES = frozenset({HEALTHY, PREFERRED, ACTIVE})
-PREFERRED_FOR = 60.0
 
 TRANSITIONS: dict[Trigger, tuple[frozenset[State], State]] = {
     Trigger.JOINED: (frozenset({STANDBY}), UNCHECKED),
@@ -51,3 +50,12 @@ TRANSITIONS: dict[Trigger, tuple[frozenset[State], State]] = {
 def successor(state: State, trigger: Trigger) -> State:
     sources, target = TRANSITIONS[trigger]
     return target if state in sources else state
+
+
+class Status(StrEnum):
+    """Of a whole pool."""
+
+    OK = "ok"
+    DEGRADED = "degraded"
+    FALLBACK = "fallback"
+    DOWN = "down"

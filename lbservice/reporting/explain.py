@@ -10,9 +10,9 @@ from lbservice.base.text import plural, span
 from lbservice.registry.closing import find_refuge, grace
 from lbservice.registry.events import Reason
 from lbservice.registry.registry import Registry
-from lbservice.registry.roster import Status
-from lbservice.registry.server import Drain, Policy, Server
-from lbservice.registry.states import ACTIVE, FAILED, RECOVERING, STANDBY
+from lbservice.registry.rules import Policy
+from lbservice.registry.server import Drain, Server
+from lbservice.registry.states import ACTIVE, FAILED, RECOVERING, STANDBY, Status
 
 _EXPIRY_WARNING = 14 * 86400
 # How to say it of one server, and of several.
@@ -27,8 +27,8 @@ _TROUBLES = {
 def _trouble(server: Server) -> tuple[str, str]:
     if server.drain:
         return ("is drained", "are drained")
-    if server.state is FAILED:
-        return _TROUBLES.get(server.cause or Outcome.ERROR, ("fails its checks", "fail their checks"))
+    if server.state is FAILED and server.health.trouble:
+        return _TROUBLES.get(server.health.trouble.cause, ("fails its checks", "fail their checks"))
     if server.state is RECOVERING:
         return ("is recovering", "are recovering")
     return ("has not passed a check yet", "have not passed a check yet")
@@ -137,7 +137,11 @@ def undrain_effect(registry: Registry, address: Address) -> str:
     server = registry.servers.get(address)
     if server is None:
         return "Lifts the mark, so that the server gets traffic if it joins the list again."
-    later = "can take new connections again" if server.sound else "is tried again, but is not good yet"
+    later = (
+        "can take new connections again"
+        if server.good_unless_drained
+        else "is tried again, but is not good yet"
+    )
     return f"Closes nothing. {server.address} {later}; open connections stay where they are."
 
 

@@ -11,8 +11,8 @@ from lbservice.config.credentials import Credentials
 from lbservice.config.settings import PoolSettings
 from lbservice.discovery.follower import Health
 from lbservice.proxy.factory import ProxyFactory, Traffic
+from lbservice.registry.health import Check
 from lbservice.registry.registry import Registry
-from lbservice.registry.server import Check
 from lbservice.reporting import explain
 from lbservice.reporting import snapshot as frozen
 from lbservice.reporting.snapshot import Time
@@ -91,7 +91,7 @@ class PoolReader:
             servers.append(
                 frozen.ServerCounters(*counts, traffic.from_clients.bytes, traffic.from_server.bytes)
             )
-        dials = deepcopy(self._factory.track.stats)
+        dials = deepcopy(self._factory.context.stats)
         return frozen.PoolCounters(dials, self._factory.refused.copy(), tuple(servers))
 
     def trend(self, address: Address) -> Trend:
@@ -113,7 +113,7 @@ class PoolReader:
             return frozen.ServerSnapshot(
                 str(address), None, None, False, False, False, True, "removed", 0, None, (), drain, None, None
             )
-        check, expiry = server.last_check, server.certificate_expiry
+        check, expiry = server.health.last_check, server.certificate_expiry
         return frozen.ServerSnapshot(
             address=str(address),
             state=server.state.name,

@@ -10,9 +10,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from lbservice.proxy.stats import DialStats
-from lbservice.registry.roster import Status
-from lbservice.registry.server import Policy
-from lbservice.registry.states import State
+from lbservice.registry.rules import Policy
+from lbservice.registry.states import State, Status
 
 
 class Time(float):

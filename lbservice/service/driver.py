@@ -1,16 +1,12 @@
 """Turns the registry's deadlines into a timer, and its orders into closings."""
 
 from collections.abc import Callable
-from typing import Protocol
 
-from lbservice.base.address import Address
 from lbservice.base.clock import Alarm, Clock
+from lbservice.proxy.factory import ProxyFactory
 from lbservice.registry.registry import Registry
 
-
-class Closer(Protocol):
-    def last_byte(self, server: Address) -> float: ...
-    def close(self, server: Address, count: int, serials: range, reason: str) -> None: ...
+_RETRY_UNMET_ORDER = 1.0
 
 
 class Driver:
@@ -19,12 +15,12 @@ class Driver:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._alarm = Alarm(clock, self.settle)
-        self._parts: tuple[Registry, Closer, Callable[[], None]] | None = None
+        self._parts: tuple[Registry, ProxyFactory, Callable[[], None]] | None = None
         self._awake = False
         self._version = -1
 
-    def start(self, registry: Registry, closer: Closer, on_change: Callable[[], None]) -> None:
-        self._parts = (registry, closer, on_change)
+    def start(self, registry: Registry, proxy: ProxyFactory, on_change: Callable[[], None]) -> None:
+        self._parts = (registry, proxy, on_change)
 
     def stop(self) -> None:
         self._parts = None
@@ -38,20 +34,26 @@ class Driver:
     def settle(self) -> None:
         if self._parts is None:
             return
-        registry, closer, on_change = self._parts
+        registry, proxy, on_change = self._parts
         now = self._clock.seconds()
-        self._awake = True
+        self._awake = progress = True
         try:
-            while orders := registry.advance(now, closer.last_byte):
+            while (orders := registry.advance(now, proxy.last_byte)) and progress:
+                progress = False
                 for order in orders:
-                    closer.close(order.server, order.count, order.serials, order.reason)
+                    if count := proxy.close(order.server, order.count, order.serials, order.reason):
+                        registry.note_closing(
+                            order.server, count, order.reason, order.detail, now, order.actor
+                        )
+                        progress = True
         finally:
             self._awake = False
-        deadline = registry.next_deadline()
-        if deadline is None:
-            self._alarm.clear()
-        else:
+        if orders:
+            self._alarm.set(_RETRY_UNMET_ORDER)
+        elif (deadline := registry.next_deadline()) is not None:
             self._alarm.set(deadline - now)
+        else:
+            self._alarm.clear()
         if self._version != registry.version:
             self._version = registry.version
             on_change()

@@ -17,7 +17,7 @@ from lbservice.discovery.membership import Membership
 from lbservice.discovery.pool_discovery import PoolDiscovery
 from lbservice.discovery.sources import Source, SourceContext
 from lbservice.fleet.member import FleetMember
-from lbservice.health.agent import Agents, Plan, Surroundings
+from lbservice.health.agent import AgentContext, Agents, Plan
 from lbservice.health.probes import make_probe
 from lbservice.net.channel import Connector
 from lbservice.net.dial import Dialer
@@ -27,12 +27,12 @@ from lbservice.net.proxy_protocol import local_header
 from lbservice.net.resolver import Resolver
 from lbservice.proxy.capacity import Descriptors
 from lbservice.proxy.factory import Connection, Limits, ProxyFactory
-from lbservice.proxy.race import Track
+from lbservice.proxy.race import RaceContext
 from lbservice.proxy.relay import Relay
 from lbservice.proxy.stats import DialStats
 from lbservice.registry.events import Event
 from lbservice.registry.registry import Registry
-from lbservice.registry.server import Policy, Rules
+from lbservice.registry.rules import Policy, Rules
 from lbservice.reporting.narration import RefusalDigest, describe_list, log_connection, log_event
 from lbservice.reporting.reader import PoolReader, PoolSetup
 from lbservice.reporting.trends import Trends
@@ -88,12 +88,12 @@ class Pool:
         self._dialer = Dialer(reactor, resources.poller, resources.resolver)
         self._connector = Connector(reactor, self._dialer.dial)
         self._refusals = RefusalDigest(reactor, self.log)
-        track = Track(
+        races = RaceContext(
             reactor, self.registry, self._dialer.dial, resources.stalls, resources.descriptors, DialStats()
         )
-        self.factory = ProxyFactory(track, resources.relay, self._refusals.note)
+        self.factory = ProxyFactory(races, resources.relay, self._refusals.note)
         self._agents = Agents(
-            Surroundings(reactor, self.registry, resources.stalls, random.random, self._note_check)
+            AgentContext(reactor, self.registry, resources.stalls, random.random, self._note_check)
         )
         context = SourceContext(reactor, self.log, self, resources.files, resources.lookups)
         self._discovery = PoolDiscovery(context, self.membership, self._dialer)
@@ -138,7 +138,7 @@ class Pool:
         is_new = self._announced is None
         self.settings, self.listening = settings, listening
         self._dialer.proxy, self._dialer.own_listeners = settings.proxy, listening
-        self.factory.track.connect_timeout = settings.connect_timeout
+        self.factory.context.connect_timeout = settings.connect_timeout
         self.factory.configure(
             Limits(
                 settings.half_close_timeout,
@@ -159,7 +159,7 @@ class Pool:
                 f"Running load balancer {self.name} {' '.join(map(str, listening))} -> {self._announced}"
             )
         if is_new and not self.registry.servers:
-            self.factory.track.patient_until = now + _WAIT_FOR_FIRST_LIST
+            self.factory.context.patient_until = now + _WAIT_FOR_FIRST_LIST
 
     @property
     def sources(self) -> list[Source]:
@@ -186,7 +186,7 @@ class Pool:
         server = self.registry.servers.get(address)
         if server is None or not server.dialable:
             return False
-        return server.good or (not self.registry.good and server.passes > 0)
+        return server.good or (not self.registry.good and server.health.passes > 0)
 
     def client_for(self, address: Address) -> HttpClient:
         return HttpClient(
@@ -250,8 +250,10 @@ class Pool:
     def _note_check(self, address: Address, passed: bool, latency: float) -> None:
         self.trends.note_check(address, passed, latency)
         server = self.registry.servers[address]
-        if not passed and server.last_check is not None:
-            self.log.debug(f"Check of {address} failed: {server.last_check.detail}", server=str(address))
+        if not passed and server.health.last_check is not None:
+            self.log.debug(
+                f"Check of {address} failed: {server.health.last_check.detail}", server=str(address)
+            )
         if server.check_warning and server.check_warning != self._check_warnings.get(address):
             self.log.warning(f"Server {address}: {server.check_warning}", server=str(address))
         if passed or server.check_warning:

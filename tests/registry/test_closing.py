@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from lbservice.base.errors import NotFound, Refused
-from lbservice.registry.server import Policy, Rules
+from lbservice.registry.rules import Policy, Rules
 from lbservice.registry.states import ACTIVE, FAILED, HEALTHY
 from tests.support.world import A, B, C, D, Mode, World
 

@@ -6,9 +6,17 @@ import pytest
 
 from lbservice.base.outcome import Fault, Finding, Outcome
 from lbservice.registry.registry import Registry
-from lbservice.registry.roster import Status
-from lbservice.registry.server import Policy, Rules
-from lbservice.registry.states import ACTIVE, FAILED, HEALTHY, PREFERRED, RECOVERING, STANDBY, UNCHECKED
+from lbservice.registry.rules import Policy, Rules
+from lbservice.registry.states import (
+    ACTIVE,
+    FAILED,
+    HEALTHY,
+    PREFERRED,
+    RECOVERING,
+    STANDBY,
+    UNCHECKED,
+    Status,
+)
 from tests.support.world import A, B, C, D
 
 PASS, ERROR, SHUTDOWN, DENIED = Outcome.PASSED, Outcome.ERROR, Outcome.SHUTDOWN, Outcome.UNAUTHORIZED

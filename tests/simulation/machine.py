@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from lbservice.base.errors import NotFound, Refused
 from lbservice.registry.events import Kind, Reason
-from lbservice.registry.server import Policy, Rules
+from lbservice.registry.rules import Policy, Rules
 from lbservice.registry.states import ACTIVE
 from tests.support.world import ADDRESSES, Mode, World
 
@@ -73,7 +73,7 @@ class WatchedWorld(World):
     def on_event(self, event):
         super().on_event(event)
         if event.kind is Kind.CLOSED and event.reason == Reason.FAILURE:
-            began_failing = self.registry.servers[event.server].trouble_since
+            began_failing = self.registry.servers[event.server].health.trouble.since
             seen_working = [
                 a for a in self.known - {event.server} if self.last_passed.get(a, 0) > began_failing
             ]

@@ -37,8 +37,8 @@ def test_it_catches_checks_that_make_a_server_undialable(monkeypatch):
 
 
 def test_it_catches_clients_stuck_on_the_default(monkeypatch):
-    def judge(server, situation):
-        return math.inf if server.state is STANDBY and not server.drain else closing.judge(server, situation)
+    def judge(server, *situation):
+        return math.inf if server.state is STANDBY and not server.drain else closing.judge(server, *situation)
 
     monkeypatch.setattr(registry, "judge", judge)
     with pytest.raises(AssertionError, match="promise 2"):

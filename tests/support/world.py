@@ -8,16 +8,17 @@ from enum import Enum
 from lbservice.base.address import Address
 from lbservice.base.clock import StallDetector, sleep
 from lbservice.base.outcome import Fault, Finding, Outcome
-from lbservice.health.agent import Agents, Plan, Surroundings
+from lbservice.health.agent import AgentContext, Agents, Plan
 from lbservice.net.dial import Pending, connect
 from lbservice.proxy.capacity import Descriptors
 from lbservice.proxy.factory import Limits, ProxyFactory
-from lbservice.proxy.race import Track
+from lbservice.proxy.race import RaceContext
 from lbservice.proxy.relay import Ending
 from lbservice.proxy.stats import DialStats
 from lbservice.registry.events import Kind
 from lbservice.registry.registry import Registry
-from lbservice.registry.server import Drain, Rules
+from lbservice.registry.rules import Rules
+from lbservice.registry.server import Drain
 from lbservice.service.driver import Driver
 
 A, B, C, D, E = ADDRESSES = [Address(f"{name}.invalid", 6443) for name in "abcde"]
@@ -209,12 +210,14 @@ class World:
         self.driver, self.stalls = Driver(clock), StallDetector(clock)
         self.registry = Registry(rules or Rules(), f"node{seed}", clock.now, self.on_event, self.driver.wake)
         self.descriptors = Descriptors(descriptors)
-        track = Track(clock, self.registry, self.dial_for_client, self.stalls, self.descriptors, DialStats())
-        self.factory = ProxyFactory(track, self, self.on_refusal)
+        context = RaceContext(
+            clock, self.registry, self.dial_for_client, self.stalls, self.descriptors, DialStats()
+        )
+        self.factory = ProxyFactory(context, self, self.on_refusal)
         self.factory.configure(Limits())
         self.factory.on_end = lambda connection, why: self.ends.append(why)
-        around = Surroundings(clock, self.registry, self.stalls, random.Random(seed).random, lambda *_: None)
-        self.agents = Agents(around)
+        checks = AgentContext(clock, self.registry, self.stalls, random.Random(seed).random, lambda *_: None)
+        self.agents = Agents(checks)
         self.driver.start(self.registry, self.factory, lambda: self.agents.follow(self.registry.servers))
         self.stalls.start()
         self.set_members(listed, default)
