@@ -13,9 +13,7 @@ from lbservice.base.text import plural, quoted, span
 from lbservice.cli.arguments import duration, typed
 from lbservice.cli.client import Client
 from lbservice.cli.exits import Exit, Unreachable, WaitedTooLong
-from lbservice.cli.output import finish as finish
-from lbservice.cli.output import note, table
-from lbservice.cli.output import say as say
+from lbservice.cli.output import finish, note, say, table
 from lbservice.config import values
 
 _POLL = 0.25
