@@ -27,7 +27,7 @@ from lbservice.config.pools import config_map
 from lbservice.config.settings import DEFAULT_FLEET, CheckSettings, PoolSettings
 from lbservice.discovery.asker import LARGEST_ANSWER, fault_in, shaped
 from lbservice.discovery.kubernetes import ENDPOINTS, servers_in_endpoints
-from lbservice.fleet.orders import FleetOrder, collection_path, parse_order
+from lbservice.fleet.orders import collection_path, read_orders
 from lbservice.health.probes import read_answer
 from lbservice.net.http import Response
 
@@ -105,20 +105,12 @@ class Cluster:
         raise Refused(f"the ConfigMap {self.config_map}: {fault_in(response)}")
 
 
-def _orders(entries: Entries) -> dict[str, FleetOrder]:
-    orders = {}
-    for key, entry in entries.items():
-        with suppress(BadInput):
-            orders[key] = parse_order(entry)
-    return orders
-
-
 def _key(server: Address) -> str:
     return re.sub(r"[^a-z0-9.-]", "_", str(server))[-253:]
 
 
 def _without(entries: Entries, server: Address) -> Entries:
-    keys = {key for key, order in _orders(entries).items() if order.server == server} | {_key(server)}
+    keys = {key for key, order in read_orders(entries)[0].items() if order.server == server} | {_key(server)}
     return {key: entry for key, entry in entries.items() if key not in keys}
 
 
@@ -139,7 +131,7 @@ async def _drain(cluster: Cluster, arguments: Namespace) -> int:
         note(f"warning: {server} is not among the cluster's API servers: {' '.join(map(str, known))}")
 
     def change(entries: Entries) -> Entries:
-        drained = {order.server for order in _orders(entries).values()}
+        drained = {order.server for order in read_orders(entries)[0].values()}
         if server not in drained and known and drained | {server} >= set(known) and not arguments.force:
             raise Refused("that would drain every API server, so instances would set it aside; use --force")
         text = json.dumps({key: value for key, value in entry.items() if value not in (None, "")})
@@ -150,15 +142,15 @@ async def _drain(cluster: Cluster, arguments: Namespace) -> int:
         return finish(
             arguments, entries, f"{server} is drained fleet-wide; closings end within {span(timeout)}"
         )
-    began, limit = (
-        cluster.reactor.seconds(),
-        math.inf if arguments.wait_timeout is None else arguments.wait_timeout,
-    )
-    while (left := began + timeout + _SPREADING - cluster.reactor.seconds()) > 0:
-        if (allowed := began + limit - cluster.reactor.seconds()) <= 0:
-            raise WaitedTooLong(f"gave up after {span(limit)}, with {span(left)} of the drain to go")
-        note(f"waiting out the deadline: {span(left)} left")
-        await sleep(cluster.reactor, min(left, allowed, 10))
+    needed, limit = timeout + _SPREADING, arguments.wait_timeout
+    allowed = needed if limit is None else min(needed, limit)
+    for waited in range(0, math.ceil(allowed), 10):
+        note(f"waiting out the deadline: {span(needed - waited)} left")
+        await sleep(cluster.reactor, min(allowed - waited, 10))
+    if allowed < needed:
+        raise WaitedTooLong(
+            f"gave up after {span(allowed)}, with {span(needed - allowed)} of the drain to go"
+        )
     return finish(arguments, entries, f"{server} is drained fleet-wide, and its deadline has passed")
 
 

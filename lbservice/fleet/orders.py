@@ -1,5 +1,6 @@
 """Fleet-wide drains: the entries of one ConfigMap, which every instance follows."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,11 +29,6 @@ def collection_path(config_map: str) -> str:
     return f"/api/v1/namespaces/{config_map.partition('/')[0]}/configmaps"
 
 
-def watch_path(config_map: str) -> str:
-    # With this selector, RBAC can limit list and watch to the one name.
-    return f"{collection_path(config_map)}?fieldSelector=metadata.name%3D{config_map.partition('/')[2]}"
-
-
 def parse_order(entry: object) -> FleetOrder:
     """A bare address, or a JSON object."""
     text = values.text(entry)
@@ -53,24 +49,14 @@ def entries_in(config_map: Any) -> dict[str, object]:
     return shaped(config_map.get("data") or {}, dict[str, object])
 
 
-class FleetOrders:
-    """An entry that is spoilt in an edit keeps its earlier meaning, so that a typo lifts no drain."""
-
-    def __init__(self) -> None:
-        self._orders: dict[str, FleetOrder] = {}
-        self.problems: list[str] = []
-
-    def read(self, config_maps: list[dict[str, object]]) -> list[FleetOrder]:
-        data = config_maps[0] if config_maps else {}
-        if len(data) > values.MAX_SERVERS:
-            raise BadInput(f"more than the limit of {values.MAX_SERVERS} entries")
-        orders, problems = {}, []
-        for key, entry in data.items():
-            try:
-                orders[key] = parse_order(entry)
-            except BadInput as error:
-                problems.append(f"the fleet entry {quoted(key)} is not understood: {error}")
-                if key in self._orders:
-                    orders[key] = self._orders[key]
-        self._orders, self.problems = orders, problems[:10]
-        return list(orders.values())
+def read_orders(entries: Mapping[str, object]) -> tuple[dict[str, FleetOrder], dict[str, str]]:
+    """The orders, and what is wrong with the other entries. Both are by key."""
+    if len(entries) > values.MAX_SERVERS:
+        raise BadInput(f"more than the limit of {values.MAX_SERVERS} entries")
+    orders, problems = {}, {}
+    for key, entry in entries.items():
+        try:
+            orders[key] = parse_order(entry)
+        except BadInput as error:
+            problems[key] = f"the fleet entry {quoted(key)} is not understood: {error}"
+    return orders, problems
