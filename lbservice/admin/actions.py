@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from lbservice.admin.requests import DRAIN_KEYS, read_drain
+from lbservice.admin.bodies import DrainBody, read_fields
 from lbservice.base.address import Address
 from lbservice.config import values
 from lbservice.config.fields import Fields
 from lbservice.service.control import Control
 
-FORM_KEYS = (*DRAIN_KEYS, "address")
+FORM_KEYS = (*DrainBody.__struct_fields__, "address")
 DONE = {
     "drain": "Draining. The count below shows what remains.",
     "undrain": "The drain is lifted.",
@@ -38,7 +38,7 @@ class Action:
             return control.preview_undrain(address)
         if self.name == "remove":
             return control.preview_removal(address)
-        return control.preview_drain(address, read_drain(self.fields))
+        return control.preview_drain(address, read_fields(DrainBody, self.fields))
 
     async def perform(self, actor: str) -> None:
         control, address = self.control, self.address
@@ -52,7 +52,7 @@ class Action:
         elif self.name == "remove":
             await control.set_servers(lambda listed: [other for other in listed if other != address], actor)
         else:
-            await control.drain(address, read_drain(self.fields), actor)
+            await control.drain(address, read_fields(DrainBody, self.fields), actor)
 
     def _over(self) -> float:
         return self.fields.get("over", values.duration, 0.0)

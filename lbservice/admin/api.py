@@ -1,24 +1,23 @@
 """The JSON API."""
 
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from typing import Any
 
 from klein import Klein
 from msgspec.structs import replace
 from twisted.python.failure import Failure
 
-from lbservice.admin import documents
+from lbservice.admin import bodies, documents
 from lbservice.admin.access import AccessControl
+from lbservice.admin.bodies import read_json
 from lbservice.admin.documents import answer
 from lbservice.admin.openapi import MAX_PAGE, describe_api
 from lbservice.admin.requests import (
-    DRAIN_KEYS,
     answer_error,
     event_id,
     event_kind,
-    json_fields,
     query_of,
-    read_drain,
     shielded,
 )
 from lbservice.admin.server import Request
@@ -36,24 +35,16 @@ _SERVER = f"{_POOL}/servers/<address>"
 _GET, _POST, _PUT = ["GET"], ["POST"], ["PUT"]
 
 
+@dataclass(eq=False)
 class Api:
     app = Klein()
 
-    def __init__(
-        self,
-        service: ServiceReader,
-        history: History,
-        control: Callable[[str], Control],
-        reload: Callable[[str], Coroutine[Any, Any, None]],
-        access: AccessControl,
-        url: str,
-    ) -> None:
-        self._service = service
-        self._history = history
-        self._control = control
-        self._reload = reload
-        self._access = access
-        self._url = url
+    _service: ServiceReader
+    _history: History
+    _control: Callable[[str], Control]
+    _reload: Callable[[str], Coroutine[Any, Any, None]]
+    _access: AccessControl
+    _url: str
 
     @app.handle_errors(Exception)
     def error(self, request: Request, failure: Failure) -> bytes:
@@ -70,9 +61,6 @@ class Api:
         snapshot = pool.snapshot()
         return replace(snapshot, warnings=snapshot.warnings + self._service.process().warnings)
 
-    def _answer_pool(self, request: Request, pool: PoolReader) -> bytes:
-        return answer(request, self._document(pool))
-
     def _answer_pools(self, request: Request) -> bytes:
         return answer(request, documents.Pools([self._document(pool) for pool in self._service.pools()]))
 
@@ -83,7 +71,7 @@ class Api:
 
     @app.route(_POOL, methods=_GET)
     def pool(self, request: Request, name: str) -> bytes:
-        return self._answer_pool(request, self._pool_to_read(request, name))
+        return answer(request, self._document(self._pool_to_read(request, name)))
 
     @app.route(_SERVER, methods=_GET)
     def server(self, request: Request, name: str, address: str) -> bytes:
@@ -103,38 +91,37 @@ class Api:
     @app.route(f"{_POOL}/servers", methods=_PUT)
     async def set_servers(self, request: Request, name: str) -> bytes:
         actor, pool = self._actor(request), self._service.pool(name)
-        servers = json_fields(request, ["servers"]).need("servers", values.addresses)
+        servers = read_json(bodies.ServersBody, request.body).servers
         await shielded(self._control(name).set_servers(lambda _: servers, actor))
-        return self._answer_pool(request, pool)
+        return answer(request, self._document(pool))
 
     @app.route(f"{_POOL}/default", methods=_PUT)
     async def set_default(self, request: Request, name: str) -> bytes:
         actor, pool = self._actor(request), self._service.pool(name)
-        fields = json_fields(request, ["address"])
-        if not fields.mentions("address") and request.body.strip() != b"null":
-            raise fields.error("address", "is required; null means no default")
-        await shielded(self._control(name).set_default(fields.get("address", values.address, None), actor))
-        return self._answer_pool(request, pool)
+        await shielded(
+            self._control(name).set_default(read_json(bodies.DefaultBody, request.body).address, actor)
+        )
+        return answer(request, self._document(pool))
 
     @app.route(f"{_POOL}/failback", methods=_POST)
     @app.route(f"{_SERVER}/failback", methods=_POST)
     def failback(self, request: Request, name: str, address: str | None = None) -> bytes:
         actor, pool = self._actor(request), self._service.pool(name)
         target = parse_address(address) if address else None
-        over = json_fields(request, ["over"]).get("over", values.duration, 0.0)
+        over = read_json(bodies.FailbackBody, request.body).over
         self._control(name).failback(target, over, actor)
         return answer(request, pool.server(target, may_be_gone=True) if target else self._document(pool))
 
     @app.route(f"{_SERVER}/drain", methods=_POST)
     async def drain(self, request: Request, name: str, address: str) -> bytes:
         actor, pool, server = self._actor(request), self._service.pool(name), parse_address(address)
-        await shielded(self._control(name).drain(server, read_drain(json_fields(request, DRAIN_KEYS)), actor))
+        await shielded(self._control(name).drain(server, read_json(bodies.DrainBody, request.body), actor))
         return answer(request, pool.server(server, may_be_gone=True))
 
     @app.route(f"{_SERVER}/undrain", methods=_POST)
     async def undrain(self, request: Request, name: str, address: str) -> bytes:
         actor, pool, server = self._actor(request), self._service.pool(name), parse_address(address)
-        json_fields(request, [])
+        read_json(bodies.Nothing, request.body)
         await shielded(self._control(name).undrain(server, actor))
         return answer(request, pool.server(server, may_be_gone=True))
 

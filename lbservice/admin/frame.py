@@ -1,6 +1,7 @@
 """What every page has around it: the base template's values, logging in, errors and static files."""
 
 import re
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
@@ -17,25 +18,17 @@ from lbservice.base.errors import NotFound
 _OWN_PATH = re.compile(r"/(\w[\w.%:/\[\]-]*)?", re.ASCII)
 
 
+@dataclass(eq=False)
 class Frame:
     app = Klein()
     ROOTS = (b"login", b"logout", b"static")
 
-    def __init__(
-        self,
-        clock: Clock,
-        wall: WallClock,
-        node: str,
-        access: AccessControl,
-        renderer: Renderer,
-        login_hint: str = "",
-    ) -> None:
-        self._clock = clock
-        self._wall = wall
-        self._node = node
-        self._access = access
-        self._renderer = renderer
-        self._login_hint = login_hint
+    _clock: Clock
+    _wall: WallClock
+    _node: str
+    _access: AccessControl
+    _renderer: Renderer
+    login_hint: str = ""
 
     def link(self, pool: str, address: object = None) -> str:
         server = f"/servers/{quote(str(address), safe=':')}" if address else ""
@@ -66,7 +59,7 @@ class Frame:
         return await self.page(request, "error.html", message=message)
 
     async def _login_page(self, request: Request, then: str, error: str | None) -> bytes:
-        return await self.page(request, "login.html", then=then, error=error, login_hint=self._login_hint)
+        return await self.page(request, "login.html", then=then, error=error, login_hint=self.login_hint)
 
     @app.route("/login", methods=["GET", "POST"])
     async def login(self, request: Request) -> bytes:

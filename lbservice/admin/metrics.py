@@ -1,6 +1,7 @@
 """Prometheus metrics, from a snapshot taken at each scrape. So a server's series end when it leaves."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import accumulate
 
 from prometheus_client import ProcessCollector, generate_latest
@@ -71,12 +72,12 @@ def _pool_samples(pool: PoolSnapshot, counters: PoolCounters) -> Iterator[Sample
     yield from (("source_up", [name, source.name], not source.failing) for source in pool.sources)
 
 
-class _OneFamily(Collector):
-    def __init__(self, family: Metric) -> None:
-        self._family = family
+@dataclass
+class _Families(Collector):
+    families: list[Metric]
 
     def collect(self) -> list[Metric]:
-        return [self._family]
+        return self.families
 
 
 class Metrics:
@@ -88,7 +89,7 @@ class Metrics:
         """A family at a time, since hundreds of servers make thousands of lines."""
         parts = []
         for family in [*self._collect(), *self._process.collect()]:
-            parts.append(generate_latest(_OneFamily(family)))
+            parts.append(generate_latest(_Families([family])))
             if len(family.samples) > _LONG_FAMILY:
                 await sleep(self._service.clock, 0)
         return b"".join(parts)

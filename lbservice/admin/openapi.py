@@ -1,23 +1,26 @@
 """The description of the API. A test holds every route and every answer to it."""
 
 import re
+from collections.abc import Sequence
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
 import msgspec
 
-from lbservice.admin import documents
-from lbservice.config.values import LONGEST_REASON
+from lbservice.admin import bodies, documents
 from lbservice.registry.events import Kind
+from lbservice.reporting.snapshot import PoolSnapshot, ServerSnapshot
 
 Schema = dict[str, Any]
 
 MAX_PAGE = 1000
 _VERSION = version("lbservice")
 
-_TEXT, _FLAG, _COUNT = {"type": "string"}, {"type": "boolean"}, {"type": "integer"}
+_TEXT = {"type": "string"}
 _TIME = {"type": "string", "format": "date-time"}
-_DURATION = {"type": ["number", "string"], "description": 'Seconds, or such as "250ms" or "1m30s".'}
+_EVENT_ID = {"type": "integer", "minimum": 0, "maximum": 10**18 - 1}
+_IN_PATH = {"pool": _TEXT | {"examples": ["api"]}, "address": bodies.ADDRESS}
 _ERRORS = {
     400: "The request is malformed.",
     401: "A token is needed.",
@@ -29,99 +32,87 @@ _ERRORS = {
 }
 
 
-def _object(required: dict[str, Any], optional: dict[str, Any] | None = None) -> Schema:
-    return {"type": "object", "required": list(required), "properties": required | (optional or {})}
-
-
-def _ref(name: str) -> Schema:
-    return {"$ref": f"#/components/schemas/{name}"}
-
-
-def _schemas() -> Schema:
-    answers = [documents.Error, documents.Pools, documents.History, documents.LoginLink]
-    _, schemas = msgspec.json.schema_components(
-        answers, schema_hook=lambda _: _TIME, ref_template="#/components/schemas/{name}"
-    )
-    # The API calls a PoolSnapshot a Pool.
-    return dict(msgspec.json.decode(msgspec.json.encode(schemas).replace(b"Snapshot", b"")))
-
-
-def _json(schema: Any) -> Schema:
-    return {"application/json": {"schema": schema}}
-
-
-def _read(summary: str, content: Schema, *errors: int, parameters: list[Schema] | None = None) -> Schema:
-    responses = {"200": {"description": "Done.", "content": content}}
-    for status in sorted({401, 403, *errors}):
-        responses[str(status)] = {"description": _ERRORS[status], "content": _json(_ref("Error"))}
-    return {"summary": summary, "responses": responses, "parameters": parameters or []}
-
-
-def _change(summary: str, answer: str, body: Schema | None = None) -> Schema:
-    operation = _read(summary, _json(_ref(answer)), *_ERRORS)
-    operation["security"] = [{"token": []}]
-    if body:
-        operation["requestBody"] = {"required": bool(body["required"]), "content": _json(body)}
-    return operation
-
-
 def _parameter(name: str, place: str, schema: Any) -> Schema:
+    if place != "path":
+        schema = {"anyOf": [schema, {"const": "", "description": "The same as leaving it out."}]}
     return {"name": name, "in": place, "required": place == "path", "schema": schema}
 
 
-def _paths() -> dict[str, Schema]:
+class _Operations:
+    """Describes operations, and collects the schemas that they refer to."""
+
+    def __init__(self) -> None:
+        self.schemas: Schema = {}
+
+    def json(self, document: type) -> Schema:
+        (schema,), components = msgspec.json.schema_components(
+            [document], schema_hook=lambda _: _TIME, ref_template="#/components/schemas/{name}"
+        )
+        self.schemas |= components
+        return {"application/json": {"schema": schema}}
+
+    def read(self, summary: str, answer: Schema | type, *errors: int, takes: Sequence[Schema] = ()) -> Schema:
+        content = answer if isinstance(answer, dict) else self.json(answer)
+        responses = {"200": {"description": "Done.", "content": content}}
+        for status in sorted({401, 403, *errors}):
+            responses[str(status)] = {"description": _ERRORS[status], "content": self.json(documents.Error)}
+        return {"summary": summary, "responses": responses, "parameters": takes}
+
+    def change(self, summary: str, answer: type, body: type[msgspec.Struct] | None = None) -> Schema:
+        operation: Schema = self.read(summary, answer, *_ERRORS) | {"security": [{"token": []}]}
+        if body:
+            required = any(field.required for field in msgspec.structs.fields(body))
+            content = self.json(body)
+            schema = content["application/json"]["schema"]
+            if body is not bodies.ServersBody:
+                content["application/json"]["schema"] = {"anyOf": [schema, {"type": "null"}]}
+            operation["requestBody"] = {"required": required, "content": content}
+        return operation
+
+
+def _paths(operations: _Operations) -> dict[str, Schema]:
+    read, change = operations.read, operations.change
     pool = "/api/pools/{pool}"
     server = pool + "/servers/{address}"
-    over = _object({}, {"over": _DURATION})
-    reason = _TEXT | {"maxLength": LONGEST_REASON}
-    drain = _object({}, {"timeout": _DURATION, "over": _DURATION, "reason": reason, "force": _FLAG})
-    paging = [
-        _parameter("limit", "query", _COUNT | {"minimum": 1, "maximum": MAX_PAGE, "default": 100}),
-        _parameter("before", "query", _COUNT),
-        _parameter("kind", "query", {"enum": list(Kind)}),
-    ]
-    resume = [_parameter("Last-Event-ID", "header", _COUNT)]
-    text = {"text/plain": {"schema": _TEXT}}
+    limit = {
+        "type": "integer",
+        "minimum": 1,
+        "maximum": 10**9,
+        "description": f"100 by default. A page holds {MAX_PAGE} at most.",
+    }
+    paging = [_parameter("limit", "query", limit), _parameter("before", "query", _EVENT_ID)]
+    events = [*paging, _parameter("kind", "query", {"enum": list(Kind)})]
+    resume = [_parameter("Last-Event-ID", "header", _EVENT_ID)]
+    text, stream = {"text/plain": {"schema": _TEXT}}, {"text/event-stream": {"schema": _TEXT}}
+    a_pool, a_server = PoolSnapshot, ServerSnapshot
     return {
-        "/api/pools": {"get": _read("Every pool.", _json(_ref("Pools")))},
-        pool: {"get": _read("One pool.", _json(_ref("Pool")), 404)},
-        f"{pool}/servers": {
-            "put": _change(
-                "Replace the list.", "Pool", _object({"servers": {"type": "array", "items": _TEXT}})
-            )
-        },
-        f"{pool}/default": {
-            "put": _change("Set the default.", "Pool", _object({"address": {"type": ["string", "null"]}}))
-        },
-        f"{pool}/failback": {"post": _change("Move every connection to the best server.", "Pool", over)},
-        server: {"get": _read("One server.", _json(_ref("Server")), 400, 404)},
-        f"{server}/history": {
-            "get": _read("Its events, newest first.", _json(_ref("History")), 400, 404, parameters=paging)
-        },
-        f"{server}/drain": {
-            "post": _change("Give it no new connection, and close its open ones.", "Server", drain)
-        },
-        f"{server}/undrain": {"post": _change("Lift its drain.", "Server")},
-        f"{server}/failback": {"post": _change("Move every connection to it.", "Server", over)},
-        "/api/reload": {"post": _change("Read the file again.", "Pools")},
-        "/api/login-link": {"post": _change("A link that logs a browser in, once.", "LoginLink")},
-        "/api/events": {
-            "get": _read(
-                "Each data line is an Event.", {"text/event-stream": {}}, 400, 503, parameters=resume
-            )
-        },
-        "/api/openapi.json": {"get": _read("This description.", _json({"type": "object"}))},
-        "/metrics": {"get": _read("Prometheus metrics.", text)},
-        "/healthz": {"get": _read("The process is alive.", text) | {"security": []}},
-        "/readyz": {"get": _read("Every pool has a good server.", text, 503) | {"security": []}},
+        "/api/pools": {"get": read("Every pool.", documents.Pools)},
+        pool: {"get": read("One pool.", PoolSnapshot, 400, 404)},
+        f"{pool}/servers": {"put": change("Replace the list.", a_pool, bodies.ServersBody)},
+        f"{pool}/default": {"put": change("Set the default.", a_pool, bodies.DefaultBody)},
+        f"{pool}/failback": {"post": change("Move all to the best server.", a_pool, bodies.FailbackBody)},
+        server: {"get": read("One server.", ServerSnapshot, 400, 404)},
+        f"{server}/history": {"get": read("Newest first.", documents.History, 400, 404, 503, takes=events)},
+        f"{server}/drain": {"post": change("Take it out of use.", a_server, bodies.DrainBody)},
+        f"{server}/undrain": {"post": change("Lift its drain.", a_server)},
+        f"{server}/failback": {"post": change("Move all to this server.", a_server, bodies.FailbackBody)},
+        "/api/reload": {"post": change("Read the file again.", documents.Pools)},
+        "/api/login-link": {"post": change("A link that logs a browser in, once.", documents.LoginLink)},
+        "/api/events": {"get": read("Each data line is an Event.", stream, 400, 503, takes=resume)},
+        "/api/openapi.json": {"get": read("This description.", operations.json(dict))},
+        "/metrics": {"get": read("Prometheus metrics.", text)},
+        "/healthz": {"get": read("The process is alive.", text) | {"security": []}},
+        "/readyz": {"get": read("Every pool has a good server.", text, 503) | {"security": []}},
     }
 
 
-def describe_api(prefix: str) -> Schema:
-    paths = _paths()
+@cache
+def describe_api(prefix: str) -> msgspec.Raw:
+    operations = _Operations()
+    paths = _paths(operations)
     for path, item in paths.items():
-        item["parameters"] = [_parameter(name, "path", _TEXT) for name in re.findall(r"{(\w+)}", path)]
-    return {
+        item["parameters"] = [_parameter(n, "path", _IN_PATH[n]) for n in re.findall(r"{(\w+)}", path)]
+    description = {
         "openapi": "3.1.0",
         "info": {"title": "lbservice", "version": _VERSION},
         "servers": [{"url": prefix or "/"}],
@@ -129,7 +120,9 @@ def describe_api(prefix: str) -> Schema:
         "security": [{}, {"token": []}],
         "paths": paths,
         "components": {
-            "schemas": _schemas(),
+            "schemas": operations.schemas,
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }
+    # The schemas of PoolSnapshot and ServerSnapshot are published as Pool and Server.
+    return msgspec.Raw(msgspec.json.encode(description).replace(b'Snapshot"', b'"'))

@@ -1,6 +1,7 @@
 """The routes of the pages. Each works without JavaScript, which only fetches the same page again."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from urllib.parse import urlencode
 
 from klein import Klein
@@ -22,22 +23,15 @@ from lbservice.store.history import History
 _SERVER = "/pools/<name>/servers/<address>"
 
 
+@dataclass(eq=False)
 class Pages:
     app = Klein()
 
-    def __init__(
-        self,
-        service: ServiceReader,
-        history: History,
-        control: Callable[[str], Control],
-        access: AccessControl,
-        frame: Frame,
-    ) -> None:
-        self._service = service
-        self._history = history
-        self._control = control
-        self._access = access
-        self._frame = frame
+    _service: ServiceReader
+    _history: History
+    _control: Callable[[str], Control]
+    _access: AccessControl
+    _frame: Frame
 
     @app.handle_errors(Exception)
     async def error(self, request: Request, failure: Failure) -> bytes:

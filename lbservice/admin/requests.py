@@ -1,6 +1,6 @@
 """What the API and the pages share in reading a request and in answering an error."""
 
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
@@ -14,26 +14,16 @@ from lbservice.admin.documents import Error, answer
 from lbservice.admin.server import Request
 from lbservice.base.errors import BadInput, NotFound, Refused, Unavailable
 from lbservice.config import values
-from lbservice.config.fields import Fields, parse_json
 from lbservice.registry.events import Kind
-from lbservice.service.control import DrainRequest
 
 T = TypeVar("T")
 
-DRAIN_KEYS = ("timeout", "over", "reason", "force")
 _STATUSES = {BadInput: 400, NeedsToken: 401, Denied: 403, NotFound: 404, Refused: 409, Unavailable: 503}
 
 event_id: Callable[[object], int] = values.integer(0, 10**18 - 1)
 event_kind: Callable[[object], str] = values.choice(*Kind)
 
 _log = Logger()
-
-
-def json_fields(request: Request, known: Collection[str]) -> Fields:
-    body = parse_json(request.body, "the body") if request.body.strip() else None
-    if not isinstance(body, dict | None):
-        raise BadInput("the body must be a JSON object")
-    return Fields(body or {}, known)
 
 
 def _pairs(encoded: bytes) -> dict[str, str]:
@@ -49,15 +39,6 @@ def query_of(request: Request) -> dict[str, str]:
 
 def form_of(request: Request) -> dict[str, str]:
     return _pairs(request.body)
-
-
-def read_drain(fields: Fields) -> DrainRequest:
-    return DrainRequest(
-        fields.get("timeout", values.duration, None),
-        fields.get("over", values.duration, 0.0),
-        fields.get("reason", values.reason, ""),
-        fields.get("force", values.boolean, False),
-    )
 
 
 def shielded(change: Coroutine[Any, Any, T]) -> Deferred[T]:

@@ -1,7 +1,13 @@
-"""The admin site's HTTP server, with a bound on bodies, on time and on connections."""
+"""The admin site's HTTP server, with a bound on bodies, on time and on connections.
+
+Twisted has no public hook for refusing a body as it arrives, for a header that it cannot parse, or for
+pausing between pipelined requests. So four of its internal methods are overridden: ``gotLength``,
+``handleContentChunk``, ``headerReceived`` and ``requestDone``. tests/admin/test_server.py holds it to them.
+"""
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from io import BytesIO
 from typing import Any
 
@@ -25,14 +31,19 @@ class Request(server.Request):
     content: Any
 
     def gotLength(self, length: int | None) -> None:
-        # Twisted would spool a body of unknown length to disk.
-        self.content = BytesIO()
+        super().gotLength(length)  # type: ignore[no-untyped-call]
+        if (length or 0) > MAX_BODY:
+            self.channel.refuse_body()
 
     def handleContentChunk(self, data: bytes) -> None:
         if self.content.tell() + len(data) > MAX_BODY:
             self.channel.refuse_body()
         else:
-            self.content.write(data)
+            super().handleContentChunk(data)  # type: ignore[no-untyped-call]
+
+    def process(self) -> None:
+        if self.channel.begin_answer():
+            super().process()  # type: ignore[no-untyped-call]
 
     @property
     def body(self) -> bytes:
@@ -73,12 +84,6 @@ class BoundedChannel(http.HTTPChannel):
             self.refuse_body()
             return False
 
-    def allHeadersReceived(self) -> None:
-        if (self.length or 0) > MAX_BODY:
-            self.refuse_body()
-        else:
-            super().allHeadersReceived()  # type: ignore[no-untyped-call]
-
     def refuse_body(self) -> None:
         if self._refused:
             return
@@ -90,19 +95,17 @@ class BoundedChannel(http.HTTPChannel):
         (self.transport.loseConnection if self.isSecure() else self.transport.loseWriteConnection)()  # type: ignore[no-untyped-call]
         self.deadline.set(2.0)
 
-    def lineReceived(self, line: bytes) -> None:
+    def dataReceived(self, data: bytes) -> None:
         if not self._refused:
-            super().lineReceived(line)  # type: ignore[no-untyped-call]
+            super().dataReceived(data)  # type: ignore[no-untyped-call]
 
-    def rawDataReceived(self, data: bytes) -> None:
-        if not self._refused:
-            super().rawDataReceived(data)
-
-    def allContentReceived(self) -> None:
-        if not self._refused and self in self.site.waiting:
-            self.site.working[self] = self.site.waiting.pop(self)
-            self.deadline.set(_ANSWER_DEADLINE)
-            super().allContentReceived()  # type: ignore[no-untyped-call]
+    def begin_answer(self) -> bool:
+        """False if the request was refused, or its client dropped, while it arrived."""
+        if self._refused or self not in self.site.waiting:
+            return False
+        self.site.working[self] = self.site.waiting.pop(self)
+        self.deadline.set(_ANSWER_DEADLINE)
+        return True
 
     def requestDone(self, request: Any) -> None:
         if self in self.site.working:
@@ -122,7 +125,7 @@ class Site(server.Site):
     def __init__(self, reactor: Reactor, root: Any) -> None:
         super().__init__(root, timeout=None, reactor=reactor, parsePOSTFormSubmission=False)  # type: ignore[no-untyped-call]
         self.clock = reactor
-        # Both oldest first.
+        # Connections that wait for a request, and those being answered. Both oldest first.
         self.waiting: dict[BoundedChannel, None] = {}
         self.working: dict[BoundedChannel, None] = {}
 
@@ -130,6 +133,10 @@ class Site(server.Site):
         channel = BoundedChannel()  # type: ignore[no-untyped-call]
         channel.site = channel.factory = self
         return channel
+
+    def getContentFile(self, length: int | None) -> BytesIO:
+        """Twisted would spool a body of unknown length to disk."""
+        return BytesIO()
 
     def admit(self, channel: BoundedChannel) -> None:
         """The newcomer always gets in, so that stalled clients cannot lock an operator out."""
@@ -144,19 +151,13 @@ class Site(server.Site):
     def log(self, request: Any) -> None:
         """No access log: a login link's URL is a secret, and changes are logged as events."""
 
-    def startFactory(self) -> None:
-        """It would only start the access log's timer."""
-
-    def stopFactory(self) -> None:
-        """Nothing was started."""
-
 
 @implementer(IOpenSSLServerConnectionCreator)
+@dataclass
 class CurrentCertificate:
     """Asks for the context at each connection, so that a reload renews the certificate."""
 
-    def __init__(self, context: Callable[[], SSL.Context | None]) -> None:
-        self._context = context
+    _context: Callable[[], SSL.Context | None]
 
     def serverConnectionForTLS(self, protocol: object) -> SSL.Connection:
         context = self._context()

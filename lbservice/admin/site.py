@@ -17,7 +17,7 @@ from lbservice.admin.rendering import Renderer
 from lbservice.admin.requests import answer_error
 from lbservice.admin.server import CurrentCertificate, Request, Site
 from lbservice.base.errors import BadInput, UserError
-from lbservice.proxy.listener import bound_accepts
+from lbservice.proxy.listener import listen_with_transports
 from lbservice.reporting.reader import ServiceReader
 from lbservice.reporting.snapshot import ProcessSnapshot
 from lbservice.service.balancer import Balancer
@@ -41,7 +41,7 @@ class Root(Resource):
 
     isLeaf = True
 
-    def __init__(self, access: AccessControl, apps: Mapping[bytes, Any], rest: Any) -> None:
+    def __init__(self, access: AccessControl | None, apps: Mapping[bytes, Any], rest: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._access = access
         self._apps = apps
@@ -51,7 +51,8 @@ class Root(Resource):
         for name, value in _HEADERS.items():
             request.setHeader(name, value)
         try:
-            self._access.check_host(request)
+            if self._access:
+                self._access.check_host(request)
             segments = self._route(request)
         except UserError:
             return answer_error(request, Failure())
@@ -69,7 +70,7 @@ class Root(Resource):
             raise BadInput("the path is not UTF-8") from None
         if any(b"/" in segment for segment in segments):
             raise BadInput("the path holds an escaped slash; name a server as host:port")
-        prefix = self._access.prefix.encode().split(b"/")[1:]
+        prefix = self._access.prefix.encode().split(b"/")[1:] if self._access else []
         return segments[len(prefix) :] if segments[: len(prefix)] == prefix else segments
 
 
@@ -96,7 +97,12 @@ class AdminSite:
     """The site's wiring, and the only part of it that sees the ``Balancer``."""
 
     def __init__(
-        self, balancer: Balancer, renderer: Renderer, sock: socket.socket, url: str, own_token: str | None
+        self,
+        balancer: Balancer,
+        renderer: Renderer,
+        sock: socket.socket | None = None,
+        url: str = "",
+        own_token: str | None = None,
     ) -> None:
         reactor = balancer.shared.reactor
         access = AccessControl(
@@ -121,9 +127,10 @@ class AdminSite:
         if balancer.configuration.admin_secrets.tls:
             certificate: Any = CurrentCertificate(lambda: balancer.configuration.admin_secrets.tls)
             factory = TLSMemoryBIOFactory(certificate, False, factory, reactor)
-        self._port = reactor.adoptStreamPort(sock.fileno(), sock.family, factory)
-        bound_accepts(self._port)
+        self.factory = factory
+        self._listener = sock and listen_with_transports(reactor, sock, factory)
 
     def stop(self) -> None:
-        self._port.stopListening()
+        if self._listener:
+            self._listener.stop()
         self._site.drop_all()

@@ -2,7 +2,8 @@
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Protocol
 
 from twisted.internet.defer import DeferredLock
 
@@ -20,12 +21,11 @@ from lbservice.store.records import dump_drains
 from lbservice.store.store import Store
 
 
-@dataclass(frozen=True, slots=True)
-class DrainRequest:
-    timeout: float | None = None
-    over: float = 0.0
-    reason: str = ""
-    force: bool = False
+class DrainRequest(Protocol):
+    timeout: float | None
+    over: float
+    reason: str
+    force: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +50,7 @@ class Control:
         return self._registry.can_spare(address)
 
     def preview_drain(self, address: Address, request: DrainRequest) -> str:
-        drain = self._plan_drain(address, replace(request, force=True), "")
+        drain = self._plan_drain(address, request, "", force=True)
         return explain.drain_effect(self._registry, address, drain, self._clock.seconds())
 
     def preview_undrain(self, address: Address) -> str:
@@ -70,7 +70,7 @@ class Control:
         self._check_list([other for other in listed if other != address])
         return effect
 
-    def _plan_drain(self, address: Address, request: DrainRequest, actor: str) -> Drain:
+    def _plan_drain(self, address: Address, request: DrainRequest, actor: str, force: bool) -> Drain:
         timeout = request.timeout
         if timeout is None:
             timeout = max(self._settings().drain_timeout, request.over)
@@ -78,11 +78,11 @@ class Control:
             raise BadInput(f"over: {span(request.over)} does not fit in a timeout of {span(timeout)}")
         now = self._clock.seconds()
         drain = Drain(now, now + timeout, request.over, request.reason, actor)
-        return self._registry.plan_drain(address, drain, request.force)
+        return self._registry.plan_drain(address, drain, force)
 
     async def drain(self, address: Address, request: DrainRequest, actor: str) -> None:
         async with self._changing():
-            drain = self._plan_drain(address, request, actor)
+            drain = self._plan_drain(address, request, actor, request.force)
             marks = {**self._registry.drains.local, address: drain}
             await self._save("drains", dump_drains(marks, self._wall))
             self._registry.drain(address, drain, self._clock.seconds())

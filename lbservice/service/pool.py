@@ -63,9 +63,6 @@ class ProcessResources:
     history: History
 
 
-Shared = ProcessResources
-
-
 class Pool:
     """``configure`` starts it, and later changes only what the new settings concern."""
 

@@ -8,6 +8,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import astuple
+
 from lbservice.base.errors import BadInput
 from lbservice.store.records import Record, checked
 
@@ -117,7 +119,7 @@ class Database:
             self._db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?)", run)
             self._db.execute("DELETE FROM runs WHERE alive < ?", (oldest,))
             insert = "INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-            count = self._events + max(self._db.executemany(insert, events).rowcount, 0)
+            count = self._events + max(self._db.executemany(insert, map(astuple, events)).rowcount, 0)
             count -= self._db.execute("DELETE FROM events WHERE time < ?", (oldest,)).rowcount
             if count > MAX_EVENTS:
                 prune = "DELETE FROM events WHERE id IN (SELECT id FROM events ORDER BY id LIMIT ?)"

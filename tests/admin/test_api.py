@@ -66,7 +66,9 @@ def test_every_route_agrees_with_the_description(service, pair, hold):
         operation, body = spec["paths"][path][method.lower()], bodies.get(path.rpartition("/")[2])
         if body:
             schema = operation["requestBody"]["content"]["application/json"]["schema"]
-            jsonschema.validate(json.loads(json.dumps(body, default=str)), strict(schema))
+            jsonschema.validate(
+                json.loads(json.dumps(body, default=str)), schema | {"components": components}
+            )
         good = path.format(pool="api", address=b)
         tries = [(good, body, service.token), (good, "nonsense", service.token), (good, body, None)]
         tries += [(path.format(pool="api", address=x), body, service.token) for x in ("a:1", "nonsense")]

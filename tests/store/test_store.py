@@ -9,6 +9,7 @@ from contextlib import closing
 from datetime import datetime
 
 import pytest
+from msgspec.structs import replace
 
 from lbservice.store import database
 from lbservice.store.database import Database
@@ -26,7 +27,7 @@ def test_the_history_is_bounded_in_age_and_in_number(tmp_path):
     old = Record(0, now - 31 * 86400, "api", "a:1", "added", "", "")
     db.write({}, [old], (now, now))
     assert db.after(-1, 1) == []
-    db.write({}, [old._replace(id=n, time=now) for n in range(1, 100_011)], (now, now))
+    db.write({}, [replace(old, id=n, time=now) for n in range(1, 100_011)], (now, now))
     assert [record.id for record in db.after(0, 1)] == [11]
     db.close()
 

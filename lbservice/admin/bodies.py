@@ -1,0 +1,98 @@
+"""Request bodies. One declaration gives a body's keys, how each is read, and its OpenAPI schema.
+
+msgspec does not decode them, since people type them: "Timeout": "1m30s" and "force": "yes" are accepted.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypeVar, get_args
+
+from msgspec import Meta, Struct, structs
+
+from lbservice.base.errors import BadInput
+from lbservice.config import values
+from lbservice.config.fields import Fields, parse_json
+
+B = TypeVar("B", bound=Struct)
+
+ADDRESS = {"type": "string", "format": "host-port", "examples": ["10.0.0.1:6443"]}
+_NULL = {"type": "null"}
+
+
+def _spelled(read: Callable[[object], object], *forms: Mapping[str, Any]) -> Meta:
+    return Meta(extra={"read": read}, extra_json_schema={"anyOf": list(forms)})
+
+
+Duration = Annotated[
+    Any,
+    _spelled(
+        values.duration,
+        {"type": "number", "minimum": 0, "maximum": values.LONGEST_DURATION, "description": "Seconds."},
+        {"type": "string", "format": "time-span", "examples": ["250ms", "1m30s"]},
+        _NULL,
+    ),
+]
+Reason = Annotated[
+    Any, _spelled(values.reason, {"type": "string", "maxLength": values.LONGEST_REASON}, _NULL)
+]
+Flag = Annotated[
+    Any,
+    _spelled(
+        values.boolean,
+        {"type": ["boolean", "null"]},
+        {"enum": [0, 1]},
+        {"type": "string", "format": "yes-no"},
+    ),
+]
+Addresses = Annotated[
+    Any,
+    _spelled(values.addresses, {"type": "array", "items": ADDRESS, "maxItems": values.MAX_SERVERS}, ADDRESS),
+]
+
+
+class Nothing(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class DrainBody(Struct, forbid_unknown_fields=True):
+    """The connections are closed evenly over the last part of the timeout, so over must fit in it."""
+
+    timeout: Duration = None
+    over: Duration = 0.0
+    reason: Reason = ""
+    force: Flag = False
+
+
+class FailbackBody(Struct, forbid_unknown_fields=True):
+    over: Duration = 0.0
+
+
+class ServersBody(Struct, forbid_unknown_fields=True):
+    servers: Addresses
+
+
+class DefaultBody(Struct, forbid_unknown_fields=True):
+    """Null means no default."""
+
+    address: Annotated[Any, _spelled(values.address, ADDRESS, _NULL), "nullable"]
+
+
+def read_fields(body: type[B], fields: Fields) -> B:
+    found = {}
+    for field in structs.fields(body):
+        _, spelling, *nullable = get_args(field.type)
+        if not field.required:
+            found[field.name] = fields.get(field.name, spelling.extra["read"], field.default)
+        elif nullable and fields.mentions(field.name):
+            found[field.name] = fields.get(field.name, spelling.extra["read"], None)
+        else:
+            found[field.name] = fields.need(field.name, spelling.extra["read"])
+    return body(**found)
+
+
+def read_json(body: type[B], data: bytes) -> B:
+    table = parse_json(data, "the body") if data.strip() else {}
+    if table is None:
+        table = dict.fromkeys(body.__struct_fields__)
+    if not isinstance(table, dict):
+        raise BadInput("the body must be a JSON object")
+    return read_fields(body, Fields(table, body.__struct_fields__))

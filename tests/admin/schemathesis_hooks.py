@@ -1,0 +1,17 @@
+"""What JSON Schema cannot say: our string formats, and that ``over`` fits in ``timeout``."""
+
+import schemathesis
+from hypothesis import strategies
+
+for name, spellings in {
+    "host-port": ["127.0.0.1:1", "[::1]:2", " https://127.0.0.2:3 "],
+    "time-span": ["0", "250ms", "1m30s", "2 minutes", ""],
+    "yes-no": ["yes", "No", "true", "off"],
+}.items():
+    schemathesis.openapi.format(name, strategies.sampled_from(spellings))
+
+
+@schemathesis.hook
+def filter_case(context, case):
+    body = case.body if isinstance(case.body, dict) else {}
+    return body.get("timeout") is None or not body.get("over")
