@@ -56,17 +56,6 @@ def bound_address(sock: socket.socket) -> Address:
     return Address(*sock.getsockname()[:2])
 
 
-def bound_accepts(port: Any) -> None:
-    """A Twisted port's batch of accepts grows without limit under a flood, and starves everything else."""
-    accept = port.doRead
-
-    def accept_a_few() -> None:
-        port.numberAccepts = _ACCEPTS_PER_TURN
-        accept()
-
-    port.doRead = accept_a_few
-
-
 class Listener:
     """Calls ``on_client`` with each client's socket and address. The caller keeps the listening socket.
 
