@@ -111,7 +111,7 @@ def load_credentials(pool: PoolSettings, may_wait: bool = True) -> Credentials:
     verify = not (check.insecure or (kube and kube.insecure and not check.ca))
     asks_kubernetes = pool.fleet or pool.discovery.type == "kubernetes"
     tls = None
-    if (check.uses_tls or ca or cert or asks_kubernetes or not verify) and not plaintext:
+    if not plaintext and (check.type in ("tls", "https") or ca or cert or asks_kubernetes or not verify):
         if ca:
             with blaming(pool.label("check.ca" if check.ca else "kubeconfig")):
                 ca.certificates()

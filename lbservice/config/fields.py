@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import fields
+from pathlib import Path
 from typing import Any, TypeVar
 
 from lbservice.base.errors import BadInput, blaming
@@ -78,6 +80,12 @@ class Fields:
         except (ValueError, OverflowError):
             # Python will not print or convert an integer of thousands of digits.
             raise self.error(key, "the number is far too large") from None
+
+    def declared(self, kind: Any, path: Callable[[object], object]) -> dict[str, Any]:
+        """The given values of a dataclass whose fields are ``Annotated`` with their readers."""
+        readers = {f.name: f.type.__metadata__[0] for f in fields(kind) if hasattr(f.type, "__metadata__")}
+        given = {key: self.get(key, path if read is Path else read, ...) for key, read in readers.items()}
+        return {key: value for key, value in given.items() if value is not ...}
 
     def need(self, key: str, read: Callable[[object], T]) -> T:
         value = self.get(key, read, None)

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from lbservice.base.address import Address, parse_host
+from lbservice.base.address import Address
 from lbservice.base.errors import BadInput, blaming
 from lbservice.base.text import printable, quoted
 from lbservice.config import values
@@ -98,7 +98,7 @@ def _read(document: object, path: Path, context_name: str | None) -> Kubeconfig:
     return Kubeconfig(
         server=cluster.need("server", values.address),
         plaintext=cluster.need("server", values.text).lower().startswith("http://"),
-        server_name=cluster.get("tls-server-name", lambda value: parse_host(values.text(value)), None),
+        server_name=cluster.get("tls-server-name", values.host, None),
         insecure=cluster.get("insecure-skip-tls-verify", values.boolean, False),
         ca=pem(cluster, _CA),
         cert=pem(user, _CERT),

@@ -2,23 +2,21 @@
 
 import os
 import re
-import sys
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
-from lbservice.base.address import Address, is_loopback, is_wildcard, parse_address
+from lbservice.base.address import Address, is_loopback, is_wildcard
 from lbservice.base.errors import BadInput, blaming
 from lbservice.base.text import printable, quoted
 from lbservice.config import values
 from lbservice.config.fields import Fields
 from lbservice.config.files import read_text
 from lbservice.config.pools import POOL_KEYS, PathReader, pool_name, read_pool
-from lbservice.config.settings import DEFAULT_ADMIN, AdminSettings, LogSettings, PoolSettings, Settings
+from lbservice.config.settings import AdminSettings, LogSettings, PoolSettings, Settings
 
 MAX_POOLS = 100
 TOP_KEYS = ["state_dir", "relay", "stop_grace", "admin", "log", "pools"]
@@ -26,8 +24,6 @@ ADMIN_KEYS = ["listen", "cert", "key", "token_file", "read_token_file", "public_
 LOG_KEYS = ["level", "format", "connections"]
 
 _CAPITAL_BOOLEAN = re.compile(r"^([ \t]*[\w.-]+[ \t]*=[ \t]*)(true|false)\b", re.IGNORECASE | re.MULTILINE)
-_level = values.choice("debug", "info", "warning", "warn", "error")
-_format = values.choice("text", "json")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,29 +39,24 @@ class SettingsLoader:
     overrides: Mapping[str, object] = field(default_factory=dict)
 
     def load(self, environment: Mapping[str, str] = os.environ) -> Settings:
-        flags = Fields(self.overrides, list(self.overrides))
         if self.file is None:
             settings = _read({"pools": self.pools}, self.cwd, self.labels, environment)
         else:
             document = parse_toml(read_text(self.file), self.file)
             with blaming(self.file):
                 settings = _read(document, self.file.parent, {}, environment)
-        admin, log = settings.admin, settings.log
-        if listen := flags.get("--admin", values.listen_address, None):
-            admin = replace(admin, listen=listen, listen_label="--admin")
-        settings = replace(
-            settings,
-            state_dir=flags.get("--state-dir", _paths_from(self.cwd), settings.state_dir),
-            relay=flags.get("--relay", _relay, settings.relay),
-            admin=admin,
-            log=LogSettings(
-                flags.get("--log-level", _level, log.level),
-                flags.get("--log-format", _format, log.format),
-                flags.get("--log-connections", values.boolean, log.connections),
-            ),
-        )
+        log = replace(settings.log, **self._flags(LogSettings, "--log-"))
+        settings = replace(settings, log=log, **self._flags(Settings, "--"))
+        if listen := Fields(self.overrides, self.overrides).get("--admin", values.listen_address, None):
+            settings = replace(settings, admin=replace(settings.admin, listen=listen, listen_label="--admin"))
         _check_listeners(settings)
         return settings
+
+    def _flags(self, kind: type, prefix: str) -> dict[str, Any]:
+        """The settings of this kind that flags give, such as ``state_dir`` by ``--state-dir``."""
+        flags = {flag.removeprefix(prefix).replace("-", "_"): flag for flag in self.overrides}
+        table = {key: self.overrides[flag] for key, flag in flags.items()}
+        return Fields(table, table, labels=flags).declared(kind, _paths_from(self.cwd))
 
 
 def parse_toml(text: str, source: object) -> dict[str, Any]:
@@ -93,30 +84,19 @@ def _paths_from(folder: Path) -> PathReader:
     return read
 
 
-def _relay(value: object) -> str:
-    relay = values.choice("auto", "fast", "plain")(value)
-    if relay == "fast" and sys.platform != "linux":
-        raise BadInput('"fast" needs Linux; use "plain"')
-    return relay
-
-
 def _read(
     document: object, folder: Path, labels: Mapping[str, str], environment: Mapping[str, str]
 ) -> Settings:
     top = Fields(document, TOP_KEYS, labels=labels)
     path = _paths_from(folder)
-    log, usual = top.table("log", LOG_KEYS), Settings({}, folder / user_state_dir(environment))
+    admin = top.table("admin", ADMIN_KEYS, "listen")
+    if "key" in admin and "cert" not in admin:
+        raise admin.error("key", "needs admin.cert")
     return Settings(
         pools=_read_pools(top, path, environment),
-        state_dir=top.get("state_dir", path, usual.state_dir),
-        admin=_read_admin(top.table("admin", ADMIN_KEYS, "listen"), path),
-        log=LogSettings(
-            log.get("level", _level, usual.log.level),
-            log.get("format", _format, usual.log.format),
-            log.get("connections", values.boolean, False),
-        ),
-        relay=top.get("relay", _relay, usual.relay),
-        stop_grace=top.get("stop_grace", values.duration, usual.stop_grace),
+        admin=AdminSettings(**admin.declared(AdminSettings, path)),
+        log=LogSettings(**top.table("log", LOG_KEYS).declared(LogSettings, path)),
+        **{"state_dir": folder / user_state_dir(environment), **top.declared(Settings, path)},
     )
 
 
@@ -135,30 +115,6 @@ def _read_pools(top: Fields, path: PathReader, environment: Mapping[str, str]) -
         fields = Fields(table, POOL_KEYS, f"pools.{name}", top.labels)
         pools[name] = read_pool(name, fields, path, environment)
     return pools
-
-
-def _read_admin(admin: Fields, path: PathReader) -> AdminSettings:
-    if "key" in admin and "cert" not in admin:
-        raise admin.error("key", "needs admin.cert")
-    return AdminSettings(
-        listen=admin.get("listen", values.listen_address, DEFAULT_ADMIN),
-        cert=admin.get("cert", path, None),
-        key=admin.get("key", path, None),
-        token_file=admin.get("token_file", path, None),
-        read_token_file=admin.get("read_token_file", path, None),
-        public_url=admin.get("public_url", _public_url, None),
-        allow_plaintext=admin.get("allow_plaintext", values.boolean, False),
-    )
-
-
-def _public_url(value: object) -> str:
-    """As a browser would write it, with no slash at the end."""
-    words = values.text(value)
-    if not re.fullmatch(r"https?://[^/?#\s]+(/[A-Za-z0-9._~-]+)*/?", words, re.IGNORECASE):
-        raise BadInput(f"{quoted(value)} is not a URL such as https://ops.example.net/lbservice")
-    authority, url = str(parse_address(words)), urlsplit(words)
-    authority = authority.removesuffix(":443" if url.scheme == "https" else ":80")
-    return f"{url.scheme}://{authority}{url.path.rstrip('/')}"
 
 
 def overlap(one: Address, other: Address) -> bool:

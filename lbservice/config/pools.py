@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import fields as fields_of
 from pathlib import Path
+from typing import Any
 
-from lbservice.base.address import parse_address, parse_host
+from lbservice.base.address import parse_address
 from lbservice.base.errors import BadInput
 from lbservice.base.text import quoted
 from lbservice.config import values
@@ -15,12 +16,9 @@ from lbservice.net.tunnel import OutboundProxy, parse_proxy_url, proxy_from_envi
 
 PathReader = Callable[[object], Path]
 
-MAX_LISTENERS = 16
 POOL_KEYS = [f.name for f in fields_of(PoolSettings) if f.name not in ("name", "labels")]
 CHECK_KEYS = [f.name for f in fields_of(CheckSettings)]
 DISCOVERY_KEYS = [f.name for f in fields_of(DiscoverySettings)]
-
-_port = values.integer(1, 65535)
 
 
 def pool_name(value: object) -> str:
@@ -41,35 +39,13 @@ def config_map(value: object) -> str | None:
 
 
 def read_pool(name: str, pool: Fields, path: PathReader, environment: Mapping[str, str]) -> PoolSettings:
-    usual = PoolSettings(name)
-    kubeconfig = pool.get("kubeconfig", path, None)
-    fleet = pool.get("fleet", config_map, None)
+    given = pool.declared(PoolSettings, path)
+    kubeconfig, fleet = given.get("kubeconfig"), pool.get("fleet", config_map, None)
     discovery = _read_discovery(pool.table("discovery", DISCOVERY_KEYS, "type"), path, bool(kubeconfig))
-    speaks_kubernetes = bool(kubeconfig or fleet) or discovery.type == "kubernetes"
-    check = _read_check(
-        pool.table("check", CHECK_KEYS, "type"), path, bool(kubeconfig), speaks_kubernetes, discovery
-    )
-    settings = PoolSettings(
-        name,
-        listen=pool.get("listen", values.list_of(values.listen_address, MAX_LISTENERS), usual.listen),
-        freebind=pool.get("freebind", values.boolean, False),
-        servers=pool.get("servers", values.addresses, ()),
-        default=pool.get("default", values.address, None),
-        policy=pool.get("policy", values.choice("failover", "spread"), usual.policy),
-        connect_timeout=pool.get("connect_timeout", values.period, usual.connect_timeout),
-        drain_timeout=pool.get("drain_timeout", values.duration, usual.drain_timeout),
-        half_close_timeout=pool.get("half_close_timeout", values.period, usual.half_close_timeout),
-        idle_timeout=pool.get("idle_timeout", values.period_or_off, None),
-        max_connections=pool.get("max_connections", values.integer(1, 10_000_000), None),
-        proxy=pool.get("proxy", lambda value: _proxy(value, environment), None),
-        proxy_protocol=pool.get("proxy_protocol", _proxy_protocol, None),
-        kubeconfig=kubeconfig,
-        context=pool.get("context", values.text, None),
-        fleet=fleet,
-        check=check,
-        discovery=discovery,
-        labels=pool.labels,
-    )
+    check = _read_check(pool.table("check", CHECK_KEYS, "type"), path, kubeconfig, fleet, discovery.type)
+    proxy = pool.get("proxy", lambda value: _proxy(value, environment), None)
+    given |= {"proxy": proxy, "proxy_protocol": pool.get("proxy_protocol", _proxy_protocol, None)}
+    settings = PoolSettings(name, **given, fleet=fleet, check=check, discovery=discovery, labels=pool.labels)
     if not settings.listen:
         raise pool.error("listen", "is empty")
     if settings.context and not kubeconfig:
@@ -93,38 +69,22 @@ def _proxy_protocol(value: object) -> int | None:
 
 
 def _read_check(
-    check: Fields,
-    path: PathReader,
-    has_kubeconfig: bool,
-    speaks_kubernetes: bool,
-    discovery: DiscoverySettings,
+    check: Fields, path: PathReader, kubeconfig: Path | None, fleet: str | None, discovery: str
 ) -> CheckSettings:
-    usual = CheckSettings()
-    insecure = check.get("insecure", values.boolean, False)
+    given = check.declared(CheckSettings, path)
     tls_keys = [
-        key for key in ("ca", "cert", "key", "token_file", "server_name") if check.get(key, str, None)
+        key for key in ("ca", "cert", "key", "token_file", "server_name", "insecure") if given.get(key)
     ]
-    tls_keys += ["insecure"] * insecure
+    speaks_kubernetes = kubeconfig or fleet or discovery == "kubernetes"
+    usual: dict[str, Any] = {"type": "https" if "path" in check else "tcp"}
+    if discovery == "etcd":
+        usual = {"type": "http", "path": "/health"}
     if tls_keys or speaks_kubernetes:
-        usual_type = "https"
-    else:
-        usual_type = "http" if discovery.type == "etcd" else "https" if "path" in check else "tcp"
-    settings = CheckSettings(
-        type=check.get("type", values.choice("tcp", "tls", "http", "https"), usual_type),
-        path=check.get("path", values.url_path, "/health" if discovery.type == "etcd" else usual.path),
-        port=check.get("port", _port, None),
-        interval=check.get("interval", values.period, usual.interval),
-        timeout=check.get("timeout", values.period, usual.timeout),
-        fall=check.get("fall", values.integer(1, 1000), usual.fall),
-        rise=check.get("rise", values.integer(1, 1000), usual.rise),
-        ca=check.get("ca", path, None),
-        cert=check.get("cert", path, None),
-        key=check.get("key", path, None),
-        token_file=check.get("token_file", path, None),
-        server_name=check.get("server_name", lambda value: parse_host(values.text(value)), None),
-        insecure=insecure,
-    )
-    if settings.token_file and (settings.type == "http" or insecure or not (settings.ca or has_kubeconfig)):
+        usual["type"] = "https"
+    settings = CheckSettings(**usual | given)
+    if settings.token_file and (
+        settings.type == "http" or settings.insecure or not (settings.ca or kubeconfig)
+    ):
         raise check.error(
             "token_file",
             f"a token goes only to a verified server, so it needs {check.label('ca')} and an https "
@@ -135,7 +95,7 @@ def _read_check(
     if "path" in check and settings.type in ("tcp", "tls"):
         raise check.error("path", f"a {settings.type} check asks for no path; use http or https")
     # With a tcp check, discovery may still have a use for them.
-    asks_servers = speaks_kubernetes or discovery.type == "etcd"
+    asks_servers = speaks_kubernetes or discovery == "etcd"
     if tls_keys and (settings.type == "http" or (settings.type == "tcp" and not asks_servers)):
         raise check.error(tls_keys[0], f"has no effect on a {settings.type} check; use tls or https")
     return settings
@@ -144,22 +104,15 @@ def _read_check(
 def _read_discovery(discovery: Fields, path: PathReader, has_kubeconfig: bool) -> DiscoverySettings:
     usual_type = "kubernetes" if has_kubeconfig else "none"
     usual_type = "dns" if "name" in discovery else "file" if "path" in discovery else usual_type
-    kind = discovery.get("type", values.choice("none", "kubernetes", "etcd", "dns", "file"), usual_type)
+    given = discovery.declared(DiscoverySettings, path)
+    kind = given.setdefault("type", usual_type)
     for key, owner in (("name", "dns"), ("path", "file")):
         if key in discovery and kind != owner:
             raise discovery.error(key, f"belongs to {owner} discovery, not to {kind}")
-    port = discovery.get("port", _port, None)
-    name = None
     if kind == "dns":
+        port = given.get("port")
         name, named_port = discovery.need("name", lambda v: parse_address(values.text(v), default_port=port))
-        port = port or named_port
-    return DiscoverySettings(
-        type=kind,
-        name=name,
-        path=discovery.need("path", path) if kind == "file" else None,
-        port=port,
-        family=discovery.get("family", values.choice("ipv4", "ipv6"), None),
-        interval=discovery.get(
-            "interval", values.period, 0.5 if kind == "file" else DiscoverySettings().interval
-        ),
-    )
+        given |= {"name": name, "port": port or named_port}
+    if kind == "file":
+        given = {"interval": 0.5, **given, "path": discovery.need("path", path)}
+    return DiscoverySettings(**given)

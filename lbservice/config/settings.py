@@ -1,46 +1,51 @@
-"""The settings, typed and checked. The defaults are here."""
+"""The settings, each with its default and, in ``Annotated``, its reader. pools.py reads the others."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
 from lbservice.base.address import Address
+from lbservice.config import values
 from lbservice.net.tunnel import OutboundProxy
 
 DEFAULT_LISTEN = Address("127.0.0.1", 7445)
 DEFAULT_ADMIN = Address("127.0.0.1", 9180)
 DEFAULT_FLEET = "kube-system/lbservice-fleet"
 
+Period = Annotated[float, values.period]
+Duration = Annotated[float, values.duration]
+Switch = Annotated[bool, values.boolean]
+Port = Annotated[int | None, values.port]
+# Relative to the settings file's folder.
+File = Annotated[Path | None, Path]
+
 
 @dataclass(frozen=True, slots=True)
 class CheckSettings:
-    type: str = "tcp"
-    path: str = "/readyz"
-    port: int | None = None
-    interval: float = 1.0
-    timeout: float = 1.0
-    fall: int = 3
-    rise: int = 2
-    ca: Path | None = None
-    cert: Path | None = None
-    key: Path | None = None
-    token_file: Path | None = None
-    server_name: str | None = None
-    insecure: bool = False
-
-    @property
-    def uses_tls(self) -> bool:
-        return self.type in ("tls", "https")
+    type: Annotated[str, values.choice("tcp", "tls", "http", "https")] = "tcp"
+    path: Annotated[str, values.url_path] = "/readyz"
+    port: Port = None
+    interval: Period = 1.0
+    timeout: Period = 1.0
+    fall: Annotated[int, values.integer(1, 1000)] = 3
+    rise: Annotated[int, values.integer(1, 1000)] = 2
+    ca: File = None
+    cert: File = None
+    key: File = None
+    token_file: File = None
+    server_name: Annotated[str | None, values.host] = None
+    insecure: Switch = False
 
 
 @dataclass(frozen=True, slots=True)
 class DiscoverySettings:
-    type: str = "none"
+    type: Annotated[str, values.choice("none", "kubernetes", "etcd", "dns", "file")] = "none"
     name: str | None = None
-    path: Path | None = None
-    port: int | None = None
-    family: str | None = None
-    interval: float = 5.0
+    path: File = None
+    port: Port = None
+    family: Annotated[str | None, values.choice("ipv4", "ipv6")] = None
+    interval: Period = 5.0
 
     @property
     def is_on(self) -> bool:
@@ -57,20 +62,20 @@ class DiscoverySettings:
 @dataclass(frozen=True, slots=True)
 class PoolSettings:
     name: str
-    listen: tuple[Address, ...] = (DEFAULT_LISTEN,)
-    freebind: bool = False
-    servers: tuple[Address, ...] = ()
-    default: Address | None = None
-    policy: str = "failover"
-    connect_timeout: float = 5.0
-    drain_timeout: float = 60.0
-    half_close_timeout: float = 300.0
-    idle_timeout: float | None = None
-    max_connections: int | None = None
+    listen: Annotated[tuple[Address, ...], values.listeners] = (DEFAULT_LISTEN,)
+    freebind: Switch = False
+    servers: Annotated[tuple[Address, ...], values.addresses] = ()
+    default: Annotated[Address | None, values.address] = None
+    policy: Annotated[str, values.choice("failover", "spread")] = "failover"
+    connect_timeout: Period = 5.0
+    drain_timeout: Duration = 60.0
+    half_close_timeout: Period = 300.0
+    idle_timeout: Annotated[float | None, values.period_or_off] = None
+    max_connections: Annotated[int | None, values.integer(1, 10_000_000)] = None
     proxy: OutboundProxy | None = None
     proxy_protocol: int | None = None
-    kubeconfig: Path | None = None
-    context: str | None = None
+    kubeconfig: File = None
+    context: Annotated[str | None, values.text] = None
     fleet: str | None = None
     check: CheckSettings = CheckSettings()
     discovery: DiscoverySettings = DiscoverySettings()
@@ -85,28 +90,28 @@ class PoolSettings:
 
 @dataclass(frozen=True, slots=True)
 class AdminSettings:
-    listen: Address = DEFAULT_ADMIN
-    cert: Path | None = None
-    key: Path | None = None
-    token_file: Path | None = None
-    read_token_file: Path | None = None
-    public_url: str | None = None
-    allow_plaintext: bool = False
+    listen: Annotated[Address, values.listen_address] = DEFAULT_ADMIN
+    cert: File = None
+    key: File = None
+    token_file: File = None
+    read_token_file: File = None
+    public_url: Annotated[str | None, values.public_url] = None
+    allow_plaintext: Switch = False
     listen_label: str = field(default="admin.listen", compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
 class LogSettings:
-    level: str = "info"
-    format: str = "text"
-    connections: bool = False
+    level: Annotated[str, values.choice("debug", "info", "warning", "warn", "error")] = "info"
+    format: Annotated[str, values.choice("text", "json")] = "text"
+    connections: Switch = False
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
     pools: Mapping[str, PoolSettings]
-    state_dir: Path
+    state_dir: Annotated[Path, Path]
     admin: AdminSettings = AdminSettings()
     log: LogSettings = LogSettings()
-    relay: str = "auto"
-    stop_grace: float = 2.0
+    relay: Annotated[str, values.relay] = "auto"
+    stop_grace: Duration = 2.0

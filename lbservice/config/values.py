@@ -3,16 +3,19 @@
 import difflib
 import math
 import re
+import sys
 from collections.abc import Callable, Iterable
 from typing import TypeVar
+from urllib.parse import urlsplit
 
-from lbservice.base.address import Address, as_ip, parse_address
+from lbservice.base.address import Address, as_ip, parse_address, parse_host
 from lbservice.base.errors import BadInput
 from lbservice.base.text import quoted, span
 
 T = TypeVar("T")
 
 MAX_SERVERS = 2000
+MAX_LISTENERS = 16
 LONGEST_DURATION = 30 * 86400.0
 LONGEST_REASON = 500
 
@@ -139,6 +142,27 @@ def listen_address(value: object) -> Address:
     return Address(host, port)
 
 
+def host(value: object) -> str:
+    return parse_host(text(value))
+
+
+def relay(value: object) -> str:
+    kind = choice("auto", "fast", "plain")(value)
+    if kind == "fast" and sys.platform != "linux":
+        raise BadInput('"fast" needs Linux; use "plain"')
+    return kind
+
+
+def public_url(value: object) -> str:
+    """As a browser would write it, with no slash at the end."""
+    words = text(value)
+    if not re.fullmatch(r"https?://[^/?#\s]+(/[A-Za-z0-9._~-]+)*/?", words, re.IGNORECASE):
+        raise BadInput(f"{quoted(value)} is not a URL such as https://ops.example.net/lbservice")
+    authority, url = str(parse_address(words)), urlsplit(words)
+    authority = authority.removesuffix(":443" if url.scheme == "https" else ":80")
+    return f"{url.scheme}://{authority}{url.path.rstrip('/')}"
+
+
 def split_list(words: str) -> list[str]:
     """The items of one string, between commas, semicolons or spaces. A space beside a colon joins."""
     joined = ":".join(part.strip(" \t") for part in words.split(":"))
@@ -161,3 +185,5 @@ def list_of(read_one: Callable[[object], T], most: int) -> Callable[[object], tu
 
 
 addresses = list_of(address, MAX_SERVERS)
+listeners = list_of(listen_address, MAX_LISTENERS)
+port = integer(1, 65535)

@@ -20,8 +20,6 @@ LARGEST_ANSWER = 2 * 1024 * 1024
 ASK_TIMEOUT = 3.0
 _MOST_ASKED = 20
 _LONGEST_RETRY_AFTER = 600
-# What reading a JSON document of the wrong shape can raise.
-MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError, BadInput)
 
 
 class HttpFault(Fault):

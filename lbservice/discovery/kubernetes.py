@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from lbservice.base.address import Address, parse_host
+from lbservice.base.address import Address
 from lbservice.config import values
 from lbservice.discovery.asker import shaped
 
@@ -39,7 +39,7 @@ class _Endpoints(Struct):
 
 def _address(host: object, ports: list[_Port] | None) -> Address:
     chosen = min(ports or [_Port()], key=lambda port: port.name != "https")
-    return Address(parse_host(values.text(host)), values.integer(1, 65535)(chosen.port))
+    return Address(values.host(host), values.port(chosen.port))
 
 
 def servers_in_slice(document: object) -> list[Address]:

@@ -120,6 +120,12 @@ class Membership:
         self._set_alarm()
         self._on_change(f"saved from {self._owner}" if record else SETTINGS, None)
 
+    def read_saved_again(self) -> None:
+        """For a store that could not be read at the start."""
+        seed, self._seed = self._seed, None
+        if seed is not None:
+            self.configure(seed)
+
     # The API. Its caller stores the record first, and then applies it.
 
     def list_record(self, servers: Sequence[Address], owner: str = API) -> dict[str, Any]:

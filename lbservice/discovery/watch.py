@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
@@ -39,25 +40,20 @@ class _Event(Struct):
     object: Any
 
 
+@dataclass
 class Watcher:
     """``on_objects`` gets all of the objects after every change, each as ``read`` parsed it.
 
     ``path`` has a query already. ``read`` raises BadInput for an object of the wrong shape.
     """
 
-    def __init__(
-        self,
-        clock: Clock,
-        asker: Asker,
-        path: str,
-        on_objects: Callable[[list[Any]], None],
-        read: Callable[[Any], object] = lambda item: item,
-    ) -> None:
-        self._read = read
-        self._clock = clock
-        self._asker = asker
-        self._path = path
-        self._on_objects = on_objects
+    clock: Clock
+    asker: Asker
+    path: str
+    on_objects: Callable[[list[Any]], None]
+    read: Callable[[Any], object] = lambda item: item
+
+    def __post_init__(self) -> None:
         self._objects: dict[str, Any] = {}
         self._version = ""
         self._watching: HttpClient | None = None
@@ -65,23 +61,23 @@ class Watcher:
 
     def review(self) -> None:
         """Leave a server that has gone bad now, instead of waiting for its silence to show."""
-        if self._watching and self._watching.channel and self._asker.should_move():
+        if self._watching and self._watching.channel and self.asker.should_move():
             self._moving = True
             self._watching.channel.abort()
 
     async def follow(self) -> float:
         """List, then watch for as long as that works. Returns the pause before listing again."""
-        self._objects, self._version = await self._asker.ask(self._path, self._read_list)
-        self._on_objects(list(self._objects.values()))
-        client = self._asker.client
+        self._objects, self._version = await self.asker.ask(self.path, self._read_list)
+        self.on_objects(list(self._objects.values()))
+        client = self.asker.client
         assert client is not None
         self._watching, self._moving = client, False
         try:
-            while not self._asker.should_move():
-                seconds, began = random.randint(*WATCH_SECONDS), self._clock.seconds()
-                await within(self._clock, seconds + _SILENT_AFTER, self._watch(client, seconds))
-                self._on_objects(list(self._objects.values()))
-                await sleep(self._clock, max(began + 1 - self._clock.seconds(), 0))
+            while not self.asker.should_move():
+                seconds, began = random.randint(*WATCH_SECONDS), self.clock.seconds()
+                await within(self.clock, seconds + _SILENT_AFTER, self._watch(client, seconds))
+                self.on_objects(list(self._objects.values()))
+                await sleep(self.clock, max(began + 1 - self.clock.seconds(), 0))
         except TimeoutError:
             raise Fault(Outcome.TIMEOUT, f"{client.address}: the watch went silent") from None
         except Fault as fault:
@@ -98,13 +94,13 @@ class Watcher:
 
     def _read_list(self, answer: object) -> tuple[dict[str, Any], str]:
         listed = shaped(answer, _List)
-        objects = {shaped(item, _Object).metadata.name: self._read(item) for item in listed.items or []}
+        objects = {shaped(item, _Object).metadata.name: self.read(item) for item in listed.items or []}
         return objects, listed.metadata.resource_version
 
     async def _watch(self, client: HttpClient, seconds: int) -> None:
         version = quote(self._version, safe="", errors="replace")
         query = f"&watch=true&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={version}"
-        head = await client.request("GET", self._path + query)
+        head = await client.request("GET", self.path + query)
         if head.status != 200:
             raise fault_in(await client.finish(head, LARGEST_ANSWER))
         async for line in client.lines(LARGEST_ANSWER):
@@ -113,7 +109,7 @@ class Watcher:
                     self._take_event(shaped(parse_json(line, "it"), _Event))
                 except BadInput as error:
                     raise Fault(Outcome.ERROR, f"the watch is not understood: {error}") from None
-                self._on_objects(list(self._objects.values()))
+                self.on_objects(list(self._objects.values()))
 
     def _take_event(self, event: _Event) -> None:
         if event.type == "ERROR":
@@ -124,6 +120,6 @@ class Watcher:
         if event.type == "DELETED":
             self._objects.pop(metadata.name, None)
         elif event.type != "BOOKMARK":
-            self._objects[metadata.name] = self._read(event.object)
+            self._objects[metadata.name] = self.read(event.object)
             if len(self._objects) > MAX_SERVERS:
                 raise BadInput("it has too many objects")

@@ -35,23 +35,18 @@ def read_answer(response: Response) -> Finding:
 
 
 class NetworkProbe:
-    """Connects, shakes hands if ``access`` has TLS, and asks for ``path`` if there is one."""
+    """Connects, shakes hands if the check has TLS, and asks for its path if it has one."""
 
     def __init__(
-        self,
-        connector: Connector,
-        server: Address,
-        access: ServerAccess,
-        path: str | None,
-        port: int | None = None,
-        preamble: bytes = b"",
+        self, connector: Connector, pool: PoolSettings, credentials: Credentials, server: Address
     ) -> None:
-        self._path = path
+        self._path = pool.check.path if credentials.check_type in ("http", "https") else None
         self._traffic_port: HttpClient | None = None
-        if port is not None and port != server.port:
+        preamble = local_header(pool.proxy_protocol)
+        if pool.check.port and pool.check.port != server.port:
             self._traffic_port = HttpClient(connector, server, ServerAccess(), preamble)
-            server, preamble = Address(server.host, port), b""
-        self._client = self._busy = HttpClient(connector, server, access, preamble)
+            server, preamble = Address(server.host, pool.check.port), b""
+        self._client = self._busy = HttpClient(connector, server, credentials.check_access, preamble)
 
     @property
     def stage(self) -> str:
@@ -93,9 +88,4 @@ class NetworkProbe:
         return finding
 
 
-def make_probe(
-    connector: Connector, pool: PoolSettings, credentials: Credentials, server: Address
-) -> NetworkProbe:
-    path = pool.check.path if credentials.check_type in ("http", "https") else None
-    preamble = local_header(pool.proxy_protocol)
-    return NetworkProbe(connector, server, credentials.check_access, path, pool.check.port, preamble)
+make_probe = NetworkProbe

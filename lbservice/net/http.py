@@ -95,10 +95,8 @@ class HttpClient:
 
     async def lines(self, longest: int) -> AsyncIterator[bytes]:
         partial = b""
-        while chunk := await self._chunk(self._bytes_read + longest):
+        while len(partial) <= longest and (chunk := await self._chunk(self._bytes_read + longest)):
             *whole, partial = (partial + chunk).split(b"\n")
-            if len(partial) > longest:
-                break
             for line in whole:
                 yield line
         if chunk != b"":
