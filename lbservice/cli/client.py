@@ -8,12 +8,12 @@ import ssl
 from argparse import Namespace
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import urlsplit
 
 import msgspec
 
-from lbservice.base.address import parse_address
+from lbservice.base.address import Address, is_loopback, parse_address
 from lbservice.base.errors import BadInput, Refused
 from lbservice.base.text import describe_os_error, printable
 from lbservice.cli.exits import Unreachable
@@ -32,6 +32,31 @@ class _Contact(msgspec.Struct):
     token_file: str
     url: str = ""
     cert: str | None = None
+
+
+class _Token(NamedTuple):
+    file: str
+    # The address that was recorded beside a token that we found, if any.
+    home: Address | None
+    was_found: bool
+
+    def header_for(self, connection: http.client.HTTPConnection) -> bytes:
+        secret = read_token(Path(self.file))
+        if not self._may_travel(connection):
+            raise BadInput(f"the one in {self.file} is not sent unencrypted to another host")
+        return f"Bearer {secret}".encode()
+
+    def _may_travel(self, connection: http.client.HTTPConnection) -> bool:
+        """A token that nobody named leaves this host only encrypted, or for its own service."""
+        # By the connected socket, since a name such as "x.localhost" can resolve to anywhere.
+        ours, theirs = connection.sock.getsockname()[0], connection.sock.getpeername()[0]
+        return (
+            not self.was_found
+            or isinstance(connection, http.client.HTTPSConnection)
+            or (connection.host, connection.port) == self.home
+            or theirs == ours
+            or is_loopback(theirs)
+        )
 
 
 def _contact_in(folder: Path) -> _Contact:
@@ -53,7 +78,8 @@ class Client:
         folders = [Path(state_dir)] if state_dir else [user_state_dir(os.environ), SYSTEM_STATE_DIR]
         contacts = [_contact_in(folder) for folder in folders]
         self._ca = ca
-        self._token_files = [token_file] if token_file else [contact.token_file for contact in contacts]
+        found = [_Token(c.token_file, parse_address(c.url) if c.url else None, True) for c in contacts]
+        self._tokens = [_Token(token_file, None, False)] if token_file else found
         # A folder may be left from a service that has stopped, so each address is tried.
         self._urls = [admin.strip()] if admin else [c.url for c in contacts if c.url] or [str(DEFAULT_ADMIN)]
         self._certificates = {parse_address(c.url): c.cert for c in contacts if c.url}
@@ -64,12 +90,8 @@ class Client:
 
     def call(self, method: str, path: str, body: object = None) -> Any:
         problems = []
-        for file in self._token_files:
-            try:
-                token, problem = read_token(Path(file)), f"the one in {file} is not accepted"
-            except BadInput as error:
-                token, problem = "", str(error)
-            status, answer = self._send(method, path, body, token)
+        for token in self._tokens:
+            status, answer, problem = self._send(method, path, body, token)
             if status == 200:
                 return answer
             if status != 401:
@@ -78,17 +100,23 @@ class Client:
         found = "; ".join(problems)
         raise Refused(f"this needs the admin token, but {found}. Use sudo, --state-dir or --token-file")
 
-    def _send(self, method: str, path: str, body: object, token: str) -> tuple[int, Any]:
+    def _send(self, method: str, path: str, body: object, token: _Token) -> tuple[int, Any, str]:
+        """The status, the answer, and what was wrong with the token if the status is 401."""
         headers = {"Content-Type": b"application/json", "X-Actor": printable(user_name(), 64).encode()}
-        if token:
-            headers["Authorization"] = f"Bearer {token}".encode()
         for url in self._urls:
             try:
                 with closing(self._connection(url)) as connection:
                     target = (urlsplit(url).path.rstrip("/") if "://" in url else "") + path
+                    connection.connect()
+                    try:
+                        headers["Authorization"] = token.header_for(connection)
+                        problem = f"the one in {token.file} is not accepted"
+                    except BadInput as withheld:
+                        # Reading may need no token.
+                        problem = str(withheld)
                     connection.request(method, target, None if body is None else json.dumps(body), headers)
                     response = connection.getresponse()
-                    return response.status, msgspec.json.decode(response.read(), type=dict)
+                    return response.status, msgspec.json.decode(response.read(), type=dict), problem
             except OSError as error:
                 cause = describe_os_error(error)
                 if not isinstance(error, ConnectionRefusedError):
