@@ -56,6 +56,14 @@ def server_path(client: Client, arguments: Namespace) -> str:
     return f"/api/pools/{pool['name']}/servers/{quote(str(address), safe=':')}"
 
 
+def _pool_path(client: Client, arguments: Namespace) -> str:
+    return f"/api/pools/{only_pool(get_pools(client, arguments))['name']}"
+
+
+def _finish_change(arguments: Namespace, answer: Any, line: str) -> int:
+    return finish(arguments, answer, line + " (nothing changed)" * (answer.get("changed") is False))
+
+
 def _server_row(server: Any) -> list[str]:
     check, drain = server["last_check"], server["drain"]
     notes = f"{'passed' if check['ok'] else 'FAILED'}: {check['detail']}" if check else "not checked yet"
@@ -87,13 +95,24 @@ def show_pools(pools: list[Any]) -> None:
         of_servers = [f"{s['address']}: {warning}" for s in pool["servers"] for warning in s["warnings"]]
         for warning in pool["warnings"] + of_servers:
             say(f"  warning: {warning}")
+    # The first release does not give its version.
+    if pools and "version" in pools[0]:
+        say(f"lbservice {pools[0]['version']}")
+
+
+def status_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--check", action="store_true", help="exit with 1 unless every pool is ok")
 
 
 def status(arguments: Namespace) -> int:
     pools = get_pools(Client.from_flags(arguments), arguments)
     if arguments.json:
-        return finish(arguments, {"pools": pools}, "")
-    show_pools(pools)
+        finish(arguments, {"pools": pools}, "")
+    else:
+        show_pools(pools)
+    unwell = [f"{pool['name']} is {pool['status']}" for pool in pools if pool["status"] != "ok"]
+    if unwell and arguments.check:
+        raise Refused(", ".join(unwell))
     return Exit.DONE
 
 
@@ -143,8 +162,9 @@ def _wait(
         except Unreachable as error:
             progress = str(error)
             continue
-        gone = {**server, "state": None, "connections": 0, "good": False, "last_check": None}
-        server = next((other for other in pool["servers"] if other["address"] == server["address"]), gone)
+        gone = {"state": None, "connections": 0, "good": False, "last_check": None}
+        # Merged, so that "changed" from the change's own answer is kept.
+        server |= next((other for other in pool["servers"] if other["address"] == server["address"]), gone)
         progress = remaining(server)
     return server
 
@@ -180,7 +200,7 @@ def drain(arguments: Namespace) -> int:
         server = _wait(client, path, server, limit, remaining)
     count = server["connections"]
     outlook = f"; {plural(count, 'connection')} will be closed within {span(left)}" if count else " and empty"
-    return finish(arguments, server, f"{server['address']} is drained{outlook}")
+    return _finish_change(arguments, server, f"{server['address']} is drained{outlook}")
 
 
 def undrain_flags(parser: ArgumentParser) -> None:
@@ -201,7 +221,7 @@ def undrain(arguments: Namespace) -> int:
         limit = WAIT_FOR_GOOD if arguments.wait_timeout is None else arguments.wait_timeout
         server = _wait(client, path, server, limit, remaining)
     condition = "still drained fleet-wide" if server["drain"] else server["state"] or "not in the pool"
-    return finish(arguments, server, f"{server['address']} is undrained here, and {condition}")
+    return _finish_change(arguments, server, f"{server['address']} is undrained here, and {condition}")
 
 
 def failback_flags(parser: ArgumentParser) -> None:
@@ -211,14 +231,39 @@ def failback_flags(parser: ArgumentParser) -> None:
 
 def failback(arguments: Namespace) -> int:
     client = Client.from_flags(arguments)
-    if arguments.server:
-        path = server_path(client, arguments)
-    else:
-        path = f"/api/pools/{only_pool(get_pools(client, arguments))['name']}"
+    path = server_path(client, arguments) if arguments.server else _pool_path(client, arguments)
     answer = client.call("POST", f"{path}/failback", {"over": arguments.over})
     if answer.get("policy") == "spread":
         return finish(arguments, answer, "Levelling the good servers")
     return finish(arguments, answer, f"Failed back to {answer.get('address') or answer['next']['address']}")
+
+
+def set_servers_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "servers", metavar="ADDRESS", nargs="+", type=typed(values.addresses), help="host:port"
+    )
+
+
+def set_servers(arguments: Namespace) -> int:
+    client = Client.from_flags(arguments)
+    servers = [str(address) for word in arguments.servers for address in word]
+    pool = client.call("PUT", f"{_pool_path(client, arguments)}/servers", {"servers": servers})
+    listed = " ".join(server["address"] for server in pool["servers"] if server["listed"])
+    return _finish_change(arguments, pool, f"The servers of {pool['name']} are {listed}")
+
+
+def set_default_flags(parser: ArgumentParser) -> None:
+    choice = parser.add_mutually_exclusive_group(required=True)
+    choice.add_argument("address", metavar="ADDRESS", nargs="?", type=typed(values.address), help="host:port")
+    choice.add_argument("--none", action="store_true", help="have no default server")
+
+
+def set_default(arguments: Namespace) -> int:
+    client = Client.from_flags(arguments)
+    address = arguments.address and str(arguments.address)
+    pool = client.call("PUT", f"{_pool_path(client, arguments)}/default", {"address": address})
+    outcome = f"the default server {address}" if address else "no default server"
+    return _finish_change(arguments, pool, f"{pool['name']} has {outcome}")
 
 
 def login(arguments: Namespace) -> int:

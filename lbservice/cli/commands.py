@@ -1,0 +1,119 @@
+"""The table of commands, and the parser that is made from it.
+
+A command is the function of that name in its module, and ``NAME_flags(parser)`` there declares its flags.
+Only the module of the command in use is imported, so that ``status`` starts quickly.
+"""
+
+import sys
+from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
+from collections.abc import Collection
+from importlib import import_module
+from importlib.metadata import version
+from typing import Any, NamedTuple, NoReturn
+
+from lbservice.cli import fleet_flags
+from lbservice.cli.exits import Exit
+from lbservice.cli.output import note
+
+
+class Command(NamedTuple):
+    module: str
+    summary: str
+    example: str
+
+
+COMMANDS = {
+    "status": Command("remote", "show where traffic goes, and why", "--check"),
+    "history": Command("remote", "show a server's events, newest first", "10.0.0.1:6443 --kind closed"),
+    "drain": Command(
+        "remote",
+        "give a server no new connection, and close its open ones at a deadline",
+        "10.0.0.1:6443 --timeout 30s --reason upgrade --wait",
+    ),
+    "undrain": Command("remote", "lift a drain", "10.0.0.1:6443 --wait"),
+    "failback": Command("remote", "move every connection to one server", "10.0.0.1:6443 --over 30s"),
+    "set-servers": Command("remote", "replace a pool's list of servers", "10.0.0.1:6443 10.0.0.2:6443"),
+    "set-default": Command("remote", "set or clear the server that a pool falls back on", "--none"),
+    "login": Command("remote", "print a link that logs a browser in, once", "--state-dir state"),
+    "reload": Command("remote", "make the service read its file again", "--state-dir state"),
+    "run": Command(
+        "service", "run the service in the foreground, with no pid file", "--config lbservice.toml"
+    ),
+    "check-config": Command(
+        "service", "read the settings and the files that they name", "--config lbservice.toml"
+    ),
+    "doctor": Command(
+        "doctor",
+        "try the settings once, and explain what is wrong",
+        "--kubeconfig /etc/kubernetes/kubelet.conf",
+    ),
+    "demo": Command("demo", "run the service in front of local servers that you can break", ""),
+    "completion": Command("completion", "print a script that completes commands and flags", "bash"),
+}
+# These take the service's own flags, which Twisted parses.
+WITH_SERVICE_FLAGS = ("run", "check-config", "doctor")
+_WITHOUT_CLIENT = (*WITH_SERVICE_FLAGS, "demo", "completion")
+_EXIT_CODES = (
+    "exit codes:\n  0 done, 1 refused or failed, 2 bad usage, 3 unreachable, 4 --wait ran out of time"
+)
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        note(f"{self.prog}: error: {message}; see {self.prog} --help")
+        sys.exit(Exit.BAD_USAGE)
+
+
+def find(module: str, name: str) -> Any:
+    return getattr(import_module(f"lbservice.cli.{module}"), name.replace("-", "_"), None)
+
+
+def _add_client_flags(parser: ArgumentParser) -> None:
+    # SUPPRESS lets these stand before the command as well as after it.
+    flags = parser.add_argument_group("talking to the service", argument_default=SUPPRESS)
+    flags.add_argument("--admin", metavar="ADDRESS", help="the admin site, as host:port or a URL")
+    flags.add_argument("--state-dir", metavar="DIR", help="where to find the admin site's address and token")
+    flags.add_argument("--token-file", metavar="FILE", help="the admin token, if it is not there")
+    flags.add_argument("--ca", metavar="FILE", help="verifies an https admin site")
+    flags.add_argument("--pool", metavar="NAME", help="needed when there are several")
+    flags.add_argument("--json", action="store_true", help="print the API's answer")
+
+
+def _describe_service_flags(command: str, parser: ArgumentParser) -> None:
+    """Only for help and completion."""
+    from lbservice.config.flags import Flags
+
+    flags = Flags()  # type: ignore[no-untyped-call]
+    for option in sorted(set(flags.longOpt) - {"help"}):
+        name, action = option.rstrip("="), "store" if option.endswith("=") else "store_true"
+        parser.add_argument(f"--{name}", action=action, help=flags.docs[name].replace("%", "%%"))
+    if command != "run":
+        parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+
+
+def make_parser(in_use: Collection[str]) -> ArgumentParser:
+    """Only the commands in ``in_use`` get their flags."""
+    layout = RawDescriptionHelpFormatter
+    top = _Parser("lbservice", None, "A failover load balancer.", _EXIT_CODES, formatter_class=layout)
+    top.add_argument("--version", action="version", version=f"lbservice {version('lbservice')}")
+    _add_client_flags(top)
+    parsers = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (module, summary, example) in COMMANDS.items():
+        epilog = f"example:\n  lbservice {name} {example}".rstrip() + f"\n\n{_EXIT_CODES}"
+        parser = parsers.add_parser(
+            name, help=summary, description=summary, epilog=epilog, formatter_class=layout
+        )
+        if name not in in_use:
+            continue
+        if name in WITH_SERVICE_FLAGS:
+            _describe_service_flags(name, parser)
+        elif add_flags := find(module, f"{name}_flags"):
+            add_flags(parser)
+        if name not in _WITHOUT_CLIENT:
+            _add_client_flags(parser)
+        if name in fleet_flags.COMMANDS:
+            group = parser.add_argument_group("the whole fleet")
+            group.add_argument("--fleet", action="store_true", help="on every node, through Kubernetes")
+            fleet_flags.add_flags(name, group)
+            parser.set_defaults(fleet_only=group._group_actions)
+    return top
