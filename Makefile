@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-failover bench-fleet soak screenshot
+.PHONY: demo test test-node lint deb lock bench bench-failover bench-fleet bench-handover soak screenshot
 
 demo: .venv/.base
 	@$(BIN)/lbservice demo
@@ -10,6 +10,18 @@ demo: .venv/.base
 test: .venv/.test
 	$(BIN)/pytest -q -n 4 -m "not cluster"
 	$(BIN)/pytest -q -m cluster
+
+# A real kubelet in a virtual machine. Needs root and `.ci/install-tools node`, and takes many minutes.
+test-node: .venv/.test
+	CI=true $(BIN)/pytest -x -v -s tests/node/scenario.py
+
+deb: | $(BIN)/python
+	deploy/debian/build $(BIN)/pip dist
+
+# Keeps the versions that still fit. To move to the newest: make lock LOCK_FLAGS=--upgrade
+lock: .venv/.test
+	$(BIN)/uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --generate-hashes \
+		--no-annotate --custom-compile-command 'make lock' --output-file deploy/requirements.lock $(LOCK_FLAGS)
 
 lint: .venv/.test .venv/.lint
 	$(BIN)/ruff check
@@ -25,6 +37,9 @@ bench-failover: .venv/.test
 
 bench-fleet: .venv/.test
 	$(BIN)/python -m benchmarks.fleet
+
+bench-handover: .venv/.test
+	$(BIN)/python -m benchmarks.handover
 
 soak: .venv/.test
 	$(BIN)/python -m tests.soak.steps

@@ -2,9 +2,11 @@
 
 import re
 import shutil
+import tomllib
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
 from lbservice.admin.metrics import FAMILIES
 from lbservice.config import load, pools
@@ -76,6 +78,13 @@ def test_the_alerts_name_real_metrics_and_fire(tmp_path, balance, make_server, p
     }
     (tmp_path / "test.yaml").write_text(yaml.safe_dump({"rule_files": [str(rules)], "tests": [case]}))
     run(promtool, "test", "rules", tmp_path / "test.yaml")
+
+
+def test_the_lock_file_has_every_dependency_at_an_allowed_version():
+    locked = dict(re.findall(r"(?m)^([\w-]+)==(\S+)", (DEPLOY / "requirements.lock").read_text()))
+    for line in tomllib.loads((needs.ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
+        wanted = Requirement(line)
+        assert wanted.name in locked and locked[wanted.name] in wanted.specifier, f"{line}: run make lock"
 
 
 def test_the_diagram_in_the_docs_is_drawn_from_the_table():
