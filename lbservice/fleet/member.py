@@ -17,7 +17,14 @@ from lbservice.store.store import Store
 
 
 class FleetMember:
-    def __init__(self, context: SourceContext, registry: Registry, store: Store, wall: WallClock) -> None:
+    def __init__(
+        self,
+        context: SourceContext,
+        registry: Registry,
+        store: Store,
+        wall: WallClock,
+        snapshot: object = None,
+    ) -> None:
         self.source: FleetSource | None = None
         self._context = context
         self._registry = registry
