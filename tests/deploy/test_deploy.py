@@ -40,6 +40,8 @@ def test_the_examples_are_valid(example, tmp_path, pki):
         "server-ca.crt": pki.ca,
         "admin.crt": pem,
         "admin.key": pem,
+        "healthcheck-client.crt": pem,
+        "healthcheck-client.key": pem,
     }.items():
         shutil.copy(source, tmp_path / name)
     (tmp_path / "prometheus-token").write_text("token")
