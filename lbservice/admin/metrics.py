@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from lbservice.base.clock import sleep
 from lbservice.proxy.stats import DIAL_BUCKETS
 from lbservice.registry.states import State, Status
+from lbservice.reporting.build import VERSION
 from lbservice.reporting.reader import ServiceReader
 from lbservice.reporting.snapshot import PoolCounters, PoolSnapshot
 
@@ -27,6 +28,7 @@ FAMILIES: dict[str, tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], l
         "FAILED 1, STANDBY 2, UNCHECKED 3, RECOVERING 4, HEALTHY 5, PREFERRED 6, ACTIVE 7.",
     ),
     "server_drained": (_G, _SERVER, "1 while a drain is in force."),
+    "server_drain_set_aside": (_G, _SERVER, "1 while a fleet drain is set aside on this node."),
     "server_certificate_expiry_timestamp_seconds": (_G, _SERVER, "When the server's certificate expires."),
     "checks": (_C, [*_SERVER, "result"], "Checks that counted."),
     "transitions": (_C, [*_SERVER, "to"], "Changes of state."),
@@ -38,6 +40,7 @@ FAMILIES: dict[str, tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], l
     "pool_warnings": (_G, _POOL, "Warnings on the pool and its servers."),
     "client_certificate_expiry_timestamp_seconds": (_G, _POOL, "When the checks' own certificate expires."),
     "source_up": (_G, [*_POOL, "source"], "1 while discovery, or the fleet's ConfigMap, is being followed."),
+    "build_info": (_G, ["version"], "Always 1."),
     "store_up": (_G, [], "1 while changes can be stored."),
     "reload_failed": (_G, [], "1 if the last reload changed nothing."),
     "stalls": (_C, [], "Times that the event loop ran over 250 ms late."),
@@ -53,6 +56,7 @@ def _pool_samples(pool: PoolSnapshot, counters: PoolCounters) -> Iterator[Sample
         yield "loadbalancer_server_connections", labels, server.connections
         yield "loadbalancer_server_health", labels, State[str(server.state)]
         yield "server_drained", labels, server.drained
+        yield "server_drain_set_aside", labels, bool(server.drain and server.drain.set_aside)
         if server.certificate_expiry is not None:
             yield "server_certificate_expiry_timestamp_seconds", labels, server.certificate_expiry
         # The zeros are there so that an alert on a rate sees the first increase.
@@ -114,6 +118,7 @@ class Metrics:
             for status, durations in (("success", stats.succeeded), ("error", stats.failed)):
                 buckets = list(zip(bounds, map(float, accumulate(durations.counts)), strict=True))
                 dials.add_metric([pool.name, status], buckets, durations.total)
+        families["build_info"].add_metric([VERSION], 1)
         families["store_up"].add_metric([], process.store_works)
         families["reload_failed"].add_metric([], process.reload_failed)
         families["stalls"].add_metric([], process.stalls)

@@ -15,6 +15,7 @@ from lbservice.registry.health import Check
 from lbservice.registry.registry import Registry
 from lbservice.reporting import explain
 from lbservice.reporting import snapshot as frozen
+from lbservice.reporting.build import VERSION
 from lbservice.reporting.snapshot import Time
 from lbservice.reporting.trends import Trend, Trends
 
@@ -60,6 +61,7 @@ class PoolReader:
         return frozen.PoolSnapshot(
             name=self.name,
             node=self.node,
+            version=VERSION,
             listen=tuple(map(str, setup.listening)),
             policy=registry.rules.policy,
             check=setup.credentials.check_type,
@@ -73,6 +75,7 @@ class PoolReader:
             warnings=tuple(filter(None, warnings)),
             sources=tuple(_source(health, offset) for health in setup.sources),
             client_certificate_expiry=None if expiry is None else Time(expiry),
+            last_incident=None,
             absent_drains=tuple(str(a) for a in registry.drains.local if a not in registry.servers),
             servers=tuple(self._server(address, now, offset) for address in shown),
         )
@@ -111,7 +114,21 @@ class PoolReader:
         server, drain = self._registry.servers.get(address), self._drain(address, offset)
         if server is None:
             return frozen.ServerSnapshot(
-                str(address), None, None, False, False, False, True, "removed", 0, None, (), drain, None, None
+                str(address),
+                None,
+                None,
+                False,
+                False,
+                False,
+                False,
+                True,
+                "removed",
+                0,
+                None,
+                (),
+                drain,
+                None,
+                None,
             )
         check, expiry = server.health.last_check, server.certificate_expiry
         return frozen.ServerSnapshot(
@@ -119,6 +136,7 @@ class PoolReader:
             state=server.state.name,
             since=Time(server.since + offset),
             good=server.good,
+            failing=server.failing,
             listed=server.listed,
             default=server.is_default,
             removed=not server.wanted,

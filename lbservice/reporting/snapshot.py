@@ -49,6 +49,7 @@ class ServerSnapshot(Struct, frozen=True):
     state: StateName | None
     since: Time | None
     good: bool
+    failing: Annotated[bool, Meta(description="FAILED, or unlisted and failing its checks.")]
     listed: bool
     default: bool
     removed: Annotated[bool, Meta(description="It has left the pool, and is shown until it is empty.")]
@@ -86,9 +87,24 @@ class NextConnection(Struct, frozen=True):
     reason: str
 
 
+class IncidentSnapshot(Struct, frozen=True):
+    """One stretch of trouble. It has no end while it lasts. The times in its summary are UTC."""
+
+    id: int
+    began: Time
+    ended: Time | None
+    servers: tuple[str, ...]
+    summary: str
+    closed: Annotated[int, Meta(description="Connections that lbservice closed, to move their clients.")]
+    lost: Annotated[int, Meta(description="Connections that a server in trouble ended itself.")]
+    rescued: Annotated[int, Meta(description="New connections that a race saved from such a server.")]
+    refused: Annotated[int, Meta(description="Clients that got no server.")]
+
+
 class PoolSnapshot(Struct, frozen=True):
     name: str
     node: str
+    version: str
     listen: tuple[str, ...]
     policy: Policy
     check: str
@@ -102,6 +118,7 @@ class PoolSnapshot(Struct, frozen=True):
     warnings: tuple[str, ...]
     sources: tuple[SourceSnapshot, ...]
     client_certificate_expiry: Time | None
+    last_incident: IncidentSnapshot | None
     absent_drains: tuple[str, ...]
     servers: tuple[ServerSnapshot, ...]
 

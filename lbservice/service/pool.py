@@ -68,6 +68,7 @@ class Pool:
 
     settings: PoolSettings
     credentials: Credentials
+    reader: PoolReader
 
     def __init__(self, resources: ProcessResources, name: str) -> None:
         reactor = resources.reactor
@@ -94,7 +95,9 @@ class Pool:
         )
         context = SourceContext(reactor, self.log, self, resources.files, resources.lookups)
         self._discovery = PoolDiscovery(context, self.membership, self._dialer)
-        self._fleet = FleetMember(context, self.registry, resources.store, resources.wall)
+        self._fleet = FleetMember(
+            context, self.registry, resources.store, resources.wall, lambda: self.reader.snapshot()
+        )
         self.reader = PoolReader(
             name,
             resources.node,

@@ -1,0 +1,5 @@
+"""Which lbservice this is."""
+
+from importlib.metadata import version
+
+VERSION = version("lbservice")
