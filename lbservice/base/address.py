@@ -41,6 +41,8 @@ def is_wildcard(host: str) -> bool:
 
 def parse_host(text: str) -> str:
     """A name in lower-case ASCII, or an IP address in its shortest form."""
+    if len(text) > _MAX_LENGTH:
+        raise BadInput(f"{quoted(text)} is too long for a host name")
     host = text.strip().removeprefix("[").removesuffix("]").strip().lower()
     if "%" in host:
         raise BadInput(f"{quoted(text)} has an IPv6 zone, which is not supported; use a routable address")

@@ -20,6 +20,10 @@ class MissingFile(BadInput):
     """A file that a setting names does not exist."""
 
 
+class ReadFailed(BadInput):
+    """A file could not be read for a reason that may pass, such as a lack of descriptors."""
+
+
 class PortInUse(BadInput):
     """Another socket holds a listening address."""
 

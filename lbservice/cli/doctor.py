@@ -6,7 +6,7 @@ from typing import Any
 from twisted.internet.defer import Deferred, DeferredSemaphore
 
 from lbservice.base.address import Address
-from lbservice.base.clock import Reactor, WallClock, sleep
+from lbservice.base.clock import Reactor, sleep
 from lbservice.base.errors import BadInput, PortInUse
 from lbservice.base.log import Log
 from lbservice.base.outcome import Cause, Fault, Outcome
@@ -15,9 +15,9 @@ from lbservice.cli.examination import OK, PROBLEM, WARNING, Examination, Report,
 from lbservice.cli.exits import Exit
 from lbservice.cli.oneshot import Network, run_once
 from lbservice.cli.output import say
-from lbservice.cli.service import read_flags
+from lbservice.cli.service import json_asked, read_flags, write_json
 from lbservice.config.configuration import Configuration
-from lbservice.discovery.membership import Membership, Seed, offer_unless_own
+from lbservice.discovery.membership import names_only_us
 from lbservice.discovery.sources import ListSource, Source, SourceContext
 from lbservice.fleet.source import FleetSource
 from lbservice.proxy.listener import bind
@@ -28,21 +28,15 @@ _DISCOVERY_TIMEOUT = 10.0
 _AT_ONCE = 32
 
 
-class _SavedInMemory:
-    """What the service has saved. The doctor's changes to it are never written."""
-
-    def __init__(self, saved: Saved) -> None:
-        self._saved = saved
-
-    def saved(self, pool: str, key: str) -> Any:
-        return self._saved.get((pool, key))
-
-    def save_soon(self, pool: str, key: str, value: Any) -> None:
-        self._saved[pool, key] = value
-
-
-def _known(members: Membership) -> list[Address]:
-    return list(dict.fromkeys([*members.listed, *filter(None, [members.default]), *members.kept]))
+def _if_gone(network: Network, server: Address) -> str:
+    """The fix for a dead default that only the store still names, such as a retired balancer."""
+    pool = network.pool
+    if server in (pool.default, network.credentials.kubeconfig_server):
+        return ""
+    return (
+        "this default was saved earlier; if it is retired, clear it with "
+        f"lbservice set-default --none --pool {pool.name}, or replace it with lbservice set-default ADDRESS"
+    )
 
 
 def _examine_settings(network: Network, report: Report) -> None:
@@ -80,36 +74,34 @@ async def _examine_source(reactor: Reactor, source: Source, report: Report, step
 
 async def _examine_pool(network: Network, saved: Saved) -> list[Report]:
     reactor, pool, credentials = network.reactor, network.pool, network.credentials
-    report = Report(f"pool {pool.name}")
+    report = Report(pool.name)
     _examine_settings(network, report)
 
-    members = Membership(
-        pool.name, reactor, WallClock(reactor), _SavedInMemory(saved), lambda why, actor: None
-    )
-    members.configure(Seed.of(pool, credentials))
-    if credentials.kubeconfig_server:
-        await offer_unless_own(members, network.dialer, credentials.kubeconfig_server)
-    network.servers = _known(members)
+    members = await network.starting_members(saved)
     context = SourceContext(reactor, Log(pool.name), network, network.workers, network.workers)
     if pool.discovery.can_start(credentials.waiting):
-        source = ListSource(context, pool.discovery, credentials.access.tls is not None, members, None)
+        source = ListSource(context, pool.discovery, members, None)
         await _examine_source(reactor, source, report, "discovery")
     if pool.fleet and not credentials.waiting:
         fleet = FleetSource(context, pool.fleet, lambda orders: None)
         await _examine_source(reactor, fleet, report, "fleet")
     members.stop()
-    if not _known(members):
+    if not members.known and credentials.kubeconfig_server:
+        error = names_only_us(pool, credentials.kubeconfig_server)
+        report.add(PROBLEM, "servers", error.problem, error.fix)
+    elif not members.known:
         report.add(PROBLEM, "servers", "there is none", "name one in servers or default")
 
     slots = DeferredSemaphore(_AT_ONCE)
     running: list[Deferred[Report]] = []
-    for server in _known(members):
+    for server in members.known:
         role = "listed" if server in members.listed else "default" if server == members.default else "standby"
-        running.append(slots.run(Examination(network, server, role).run))
+        if_gone = _if_gone(network, server) if role == "default" else ""
+        running.append(slots.run(Examination(network, server, role, if_gone).run))
     return [report, *[await examination for examination in running]]
 
 
-def doctor(words: Sequence[str]) -> int:
+def _reports(words: Sequence[str]) -> list[Report]:
     configuration = Configuration.read(read_flags(words))
     settings = configuration.settings
     saved = peek(settings.state_dir / DATABASE_FILE)
@@ -120,14 +112,36 @@ def doctor(words: Sequence[str]) -> int:
             reports += await _examine_pool(Network(reactor, pool, configuration.credentials[name]), saved)
         return reports
 
-    verdicts = []
-    for report in run_once(examine):
-        say(report.title)
-        for verdict, step, found, fix in report.lines:
-            verdicts.append(verdict)
-            say(f"  {verdict:<8} {step:<12} {found}")
-            if fix:
-                say(f"  {'':<8} {'fix:':<12} {fix}")
-        say("")
-    say(f"{plural(verdicts.count(PROBLEM), 'problem')}, {plural(verdicts.count(WARNING), 'warning')}.")
-    return Exit.FAILED if PROBLEM in verdicts else Exit.DONE
+    return run_once(examine)
+
+
+def _document(report: Report) -> dict[str, Any]:
+    findings = [
+        {"verdict": verdict.lower(), "step": step, "found": found, "fix": fix or None}
+        for verdict, step, found, fix in report.lines
+    ]
+    server = str(report.server) if report.server else None
+    return {"pool": report.pool, "server": server, "role": report.role, "findings": findings}
+
+
+def _print(report: Report) -> None:
+    say(f"{report.server} ({report.role})" if report.server else f"pool {report.pool}")
+    for verdict, step, found, fix in report.lines:
+        say(f"  {verdict:<8} {step:<12} {found}")
+        if fix:
+            say(f"  {'':<8} {'fix:':<12} {fix}")
+    say("")
+
+
+def doctor(words: Sequence[str]) -> int:
+    with json_asked(words, {"problems": 1, "warnings": 0, "reports": []}) as (as_json, flags):
+        reports = _reports(flags)
+    verdicts = [line.verdict for report in reports for line in report.lines]
+    problems, warnings = verdicts.count(PROBLEM), verdicts.count(WARNING)
+    if as_json:
+        write_json({"problems": problems, "warnings": warnings, "reports": list(map(_document, reports))})
+    else:
+        for report in reports:
+            _print(report)
+        say(f"{plural(problems, 'problem')}, {plural(warnings, 'warning')}.")
+    return Exit.FAILED if problems else Exit.DONE

@@ -3,17 +3,16 @@
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-
-from cryptography import x509
+from typing import NamedTuple
 
 from lbservice.base.address import Address, as_ip, is_wildcard
 from lbservice.base.clock import within
-from lbservice.base.outcome import Fault, Finding, Outcome
+from lbservice.base.outcome import Cause, Fault, Finding, Outcome
 from lbservice.base.text import rfc3339, span
 from lbservice.cli.oneshot import Network
 from lbservice.health.probes import make_probe
+from lbservice.net.certificate import Certificate
 from lbservice.net.dial import connect
-from lbservice.net.tls import covers, expiry_of, names_in
 
 OK, WARNING, PROBLEM = "ok", "warning", "PROBLEM"
 _SOON = 30 * 86400
@@ -32,14 +31,24 @@ def fix_for(found: Fault | Finding) -> str:
     return found.cause.value if found.cause else _FIXES.get(found.outcome, fallback)
 
 
+class Line(NamedTuple):
+    verdict: str
+    step: str
+    found: str
+    fix: str
+
+
 @dataclass(slots=True)
 class Report:
-    title: str
-    # Verdict, step, what was found, and the fix.
-    lines: list[tuple[str, str, str, str]] = field(default_factory=list)
+    """On a pool, or on one of its servers."""
+
+    pool: str
+    server: Address | None = None
+    role: str | None = None
+    lines: list[Line] = field(default_factory=list)
 
     def add(self, verdict: str, step: str, found: str, fix: str = "") -> None:
-        self.lines.append((verdict, step, found, fix))
+        self.lines.append(Line(verdict, step, found, fix))
 
     def expiry(self, step: str, when: float, fix: str) -> None:
         left = when - time.time()
@@ -51,13 +60,15 @@ class Report:
 
 
 class Examination:
-    def __init__(self, network: Network, server: Address, role: str) -> None:
+    def __init__(self, network: Network, server: Address, role: str, if_gone: str = "") -> None:
+        """``if_gone`` replaces the usual fix when nothing answers at the address."""
+        self._if_gone = if_gone
         self._network = network
         self._pool = network.pool
         self._server = server
         self._step = "name"
-        self._certificate: x509.Certificate | None = None
-        self._report = Report(f"{server} ({role})")
+        self._certificate: Certificate | None = None
+        self._report = Report(network.pool.name, server, role)
 
     async def run(self) -> Report:
         timeout = self._pool.connect_timeout + self._pool.check.timeout
@@ -67,14 +78,16 @@ class Examination:
                 await within(self._network.reactor, timeout, step())
         except (Fault, TimeoutError) as error:
             fault = error if isinstance(error, Fault) else Fault(Outcome.TIMEOUT, "timed out")
-            self._report.add(PROBLEM, self._step, fault.detail, fix_for(fault))
+            is_gone = self._step in ("name", "connection") and fault.cause is not Cause.PROXY
+            fix = self._if_gone if is_gone and self._if_gone else fix_for(fault)
+            self._report.add(PROBLEM, self._step, fault.detail, fix)
         if self._certificate is not None:
-            self._report.expiry("expiry", expiry_of(self._certificate), "renew the server's certificate")
+            self._report.expiry("expiry", self._certificate.expiry, "renew the server's certificate")
             await self._coverage(self._certificate)
         return self._report
 
     async def _name(self) -> None:
-        host, proxy = self._server.host, self._pool.proxy
+        host, proxy = self._server.host, self._network.credentials.proxy
         if as_ip(host):
             found = "an IP address"
         elif proxy and proxy.applies_to(self._server):
@@ -89,17 +102,21 @@ class Examination:
         self._report.add(OK, self._step, f"accepted in {span(time.monotonic() - began)}")
 
     async def _handshake(self) -> None:
-        access = self._network.credentials.check_access
-        if access.tls is None:
+        credentials = self._network.credentials
+        access, check = credentials.access, self._pool.check
+        # Beside a plain check on a port of its own, TLS is for the traffic port.
+        is_traffic_port = check.type == "http" and check.port
+        if not (access.tls and (credentials.check_access.tls or is_traffic_port)):
             return
-        port = self._pool.check.port or self._server.port
+        port = self._server.port if is_traffic_port else check.port or self._server.port
         client = self._network.client_for(Address(self._server.host, port))
         try:
             await client.connect()
         finally:
             self._certificate = client.certificate
             client.close()
-        name = access.names_for(self._server)[0]
+        names = [*access.names_for(self._server), *access.other_names_for(self._server)]
+        name = next(filter(self._certificate.covers, names), None) if self._certificate else None
         self._report.add(
             OK, self._step, f"verified as {name}" if access.verifies else "done, but not verified"
         )
@@ -121,10 +138,9 @@ class Examination:
         else:
             self._report.add(OK, self._step, f"{finding.detail} in {span(took)}")
 
-    async def _coverage(self, certificate: x509.Certificate) -> None:
+    async def _coverage(self, certificate: Certificate) -> None:
         """Clients do their own TLS through us, so they verify the address that they dial: ours."""
-        names = names_in(certificate)
-        listing = ", ".join(names) or "no name"
+        listing = ", ".join(certificate.names) or "no name"
         credentials = self._network.credentials
         server_name, target = credentials.access.server_name, credentials.kubeconfig_server
         hosts = list(dict.fromkeys(listener.host for listener in self._pool.listen))
@@ -134,10 +150,10 @@ class Examination:
         for host in hosts:
             if is_wildcard(host):
                 self._report.add(OK, "clients", f"must dial one of: {listing}")
-            elif covers(certificate, host):
+            elif certificate.covers(host):
                 self._report.add(OK, "clients", f"the certificate covers {host}")
             else:
-                usable = [name[4:] for name in names if name.startswith("DNS:") and "*" not in name]
+                usable = [name for name in certificate.dns_names if "*" not in name]
                 example = server_name or min(usable, key=lambda name: name != "kubernetes", default="NAME")
                 self._report.add(
                     WARNING if server_name else PROBLEM,

@@ -7,16 +7,18 @@ from twisted.internet.defer import maybeDeferred
 from twisted.python.failure import Failure
 
 from lbservice.base.address import Address
-from lbservice.base.clock import Reactor, make_monotonic
+from lbservice.base.clock import Reactor, WallClock, make_monotonic
 from lbservice.base.workers import Workers
 from lbservice.config.credentials import Credentials
 from lbservice.config.settings import PoolSettings
+from lbservice.discovery.membership import Membership, Seed, offer_unless_own
 from lbservice.net.channel import Connector
 from lbservice.net.dial import Dialer
 from lbservice.net.http import HttpClient
 from lbservice.net.poller import ReactorPoller
 from lbservice.net.proxy_protocol import local_header
 from lbservice.net.resolver import Resolver, look_up
+from lbservice.store.database import Saved
 
 T = TypeVar("T")
 
@@ -41,6 +43,19 @@ def run_once(work: Callable[[Reactor], Coroutine[Any, Any, T]]) -> T:
     return results[0]
 
 
+class _SavedInMemory:
+    """What the service has saved. A command's changes to it are never written."""
+
+    def __init__(self, saved: Saved) -> None:
+        self._saved = saved
+
+    def saved(self, pool: str, key: str) -> Any:
+        return self._saved.get((pool, key))
+
+    def save_soon(self, pool: str, key: str, value: Any) -> None:
+        self._saved[pool, key] = value
+
+
 class Network:
     """Reaches a pool's servers as the service would. Also what discovery takes as its ``Servers``."""
 
@@ -51,9 +66,19 @@ class Network:
         self.workers = Workers(reactor, "lookups", 8)
         self.resolver = Resolver(reactor, lambda host: self.workers.run(look_up, host))
         self.dialer = dialer = Dialer(reactor, ReactorPoller(reactor), self.resolver)
-        dialer.proxy, dialer.own_listeners = pool.proxy, pool.listen
+        dialer.proxy, dialer.own_listeners = credentials.proxy, pool.listen
         self.connector = Connector(reactor, dialer.dial)
         self.servers: list[Address] = []
+
+    async def starting_members(self, saved: Saved) -> Membership:
+        """The servers that the service would start with. The caller stops it."""
+        wall, store = WallClock(self.reactor), _SavedInMemory(saved)
+        members = Membership(self.pool.name, self.reactor, wall, store, lambda why, actor: None)
+        members.configure(Seed.of(self.pool, self.credentials))
+        if self.credentials.kubeconfig_server:
+            await offer_unless_own(members, self.dialer, self.credentials.kubeconfig_server)
+        self.servers = members.known
+        return members
 
     def best_first(self) -> Sequence[Address]:
         return self.servers

@@ -1,13 +1,15 @@
 """Re-reads a pool's credential files when they change."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from twisted.internet.defer import CancelledError, succeed
 
 from lbservice.base.clock import Clock, sleep
+from lbservice.base.errors import ReadFailed
 from lbservice.base.log import Log
 from lbservice.base.workers import Workers, spawn
-from lbservice.config.credentials import Credentials, load_credentials, stamp_of
+from lbservice.config.credentials import Credentials, SecretReader, Stamp, load_credentials, stamp_of
 from lbservice.config.settings import PoolSettings
 
 _EVERY = 1.0
@@ -36,13 +38,21 @@ class CredentialWatch:
         self._running.cancel()
 
     async def _watch(self, pool: PoolSettings, current: Credentials) -> None:
+        # Of the files as they were last read, whether or not they loaded.
+        stamps: dict[Path, Stamp] | None = current.stamps
         while True:
             await sleep(self._clock, _EVERY)
+            if stamps is not None and await self._files.run(_unchanged, stamps):
+                continue
+            reader = SecretReader()
+            stamps = reader.stamps
             try:
-                loaded = await self._files.run(self._load_if_changed, pool, current)
+                loaded = await self._files.run(load_credentials, pool, current.waiting, reader)
             except CancelledError:
                 raise
             except Exception as error:
+                if isinstance(error, ReadFailed):
+                    stamps = None
                 problem = f"the changed credentials do not load, so the earlier ones stay in use: {error}"
                 if problem != self.problem:
                     self._log.warning(problem)
@@ -53,7 +63,6 @@ class CredentialWatch:
                 self._log.info("Loaded changed credentials")
                 self._on_change(loaded)
 
-    def _load_if_changed(self, pool: PoolSettings, current: Credentials) -> Credentials:
-        if not self.problem and all(stamp_of(path) == stamp for path, stamp in current.stamps.items()):
-            return current
-        return load_credentials(pool, may_wait=current.waiting)
+
+def _unchanged(stamps: dict[Path, Stamp]) -> bool:
+    return all(stamp_of(path) == stamp for path, stamp in stamps.items())

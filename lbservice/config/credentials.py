@@ -2,20 +2,22 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lbservice.base.address import Address
 from lbservice.base.errors import BadInput, MissingFile, UserError, blaming
 from lbservice.config.files import MAX_FILE_SIZE, check_token, decode_text, read_file
-from lbservice.config.kubeconfig import parse_kubeconfig
+from lbservice.config.kubeconfig import Kubeconfig, parse_kubeconfig
 from lbservice.config.settings import PoolSettings
 from lbservice.net.channel import ServerAccess
 from lbservice.net.tls import ClientTls, Pem
+from lbservice.net.tunnel import OutboundProxy, parse_proxy_url
 
 Stamp = tuple[int, int, int, int] | None
 # System trust bundles are larger than anything that people write.
 _LARGEST_PEM = 4 * 1024 * 1024
+_IN_CLUSTER_NAMES = ("kubernetes.default.svc", "kubernetes")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,8 @@ class Credentials:
     concerns: tuple[UserError, ...] = field(default=(), compare=False)
     digest: bytes = b""
     stamps: dict[Path, Stamp] = field(default_factory=dict, compare=False)
+    # The pool's proxy, ready for use.
+    proxy: OutboundProxy | None = None
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -37,12 +41,13 @@ class Credentials:
 
     @property
     def check_access(self) -> ServerAccess:
-        return self.access if self.check_type in ("tls", "https") else ServerAccess()
+        is_secure = self.check_type in ("tls", "https")
+        return self.access if is_secure else ServerAccess(path_prefix=self.access.path_prefix)
 
 
 def connection_inputs(pool: PoolSettings, credentials: Credentials) -> object:
     """All that shapes our own connections to a pool's servers. When it changes, they are made again."""
-    return (credentials, pool.check, pool.proxy, pool.proxy_protocol, pool.discovery.name)
+    return (credentials, pool.check, pool.proxy_protocol, pool.discovery.name)
 
 
 def stamp_of(path: Path) -> Stamp:
@@ -80,14 +85,17 @@ class SecretReader:
         return check_token(self.text(source), source) if isinstance(source, Path) else source
 
 
-def load_credentials(pool: PoolSettings, may_wait: bool = True) -> Credentials:
+def load_credentials(
+    pool: PoolSettings, may_wait: bool = True, reader: SecretReader | None = None
+) -> Credentials:
     """With ``may_wait``, a kubeconfig that is not there yet gives tcp checks instead of an error."""
-    reader, check = SecretReader(), pool.check
+    reader, check = reader or SecretReader(), pool.check
     kube = ca = cert = key = token = None
     try:
         if pool.kubeconfig:
             with blaming(pool.label("kubeconfig")):
-                kube = parse_kubeconfig(reader.text(pool.kubeconfig), pool.kubeconfig, pool.context)
+                text, has_own = reader.text(pool.kubeconfig), bool(check.token_file or check.cert)
+                kube = parse_kubeconfig(text, pool.kubeconfig, pool.context, has_own)
                 ca = None if check.ca else reader.pem(kube.ca)
                 cert, key = (None, None) if check.cert else (reader.pem(kube.cert), reader.pem(kube.key))
                 token = None if check.token_file else reader.token(kube.token)
@@ -97,7 +105,9 @@ def load_credentials(pool: PoolSettings, may_wait: bool = True) -> Credentials:
         if not (pool.servers or pool.default or pool.discovery.needs_no_server):
             raise BadInput(str(error), "to start before it does, also name a server or a default") from None
         concern = UserError(str(error), "using tcp checks until it does")
-        return Credentials("tcp", ServerAccess(), waiting=True, concerns=(concern,), stamps=reader.stamps)
+        with blaming(pool.label("check.ca")):
+            proxy = _proxy(pool, kube, reader.pem(check.ca) if check.ca and check.ca.exists() else None)
+        return Credentials("tcp", ServerAccess(), None, True, (concern,), b"", reader.stamps, proxy)
     with blaming(pool.label("check.ca")):
         ca = ca or reader.pem(check.ca)
     with blaming(pool.label("check.cert")):
@@ -107,7 +117,9 @@ def load_credentials(pool: PoolSettings, may_wait: bool = True) -> Credentials:
     with blaming(pool.label("check.token_file")):
         token = token or reader.token(check.token_file)
 
-    plaintext = check.type == "http" or bool(kube and kube.plaintext)
+    # A plain check on a port of its own may stand beside TLS on the traffic port, as in kubeadm's etcd.
+    only_check_is_plain = check.port and (ca or cert or check.insecure)
+    plaintext = (check.type == "http" and not only_check_is_plain) or bool(kube and kube.plaintext)
     verify = not (check.insecure or (kube and kube.insecure and not check.ca))
     asks_kubernetes = pool.fleet or pool.discovery.type == "kubernetes"
     tls = None
@@ -118,14 +130,46 @@ def load_credentials(pool: PoolSettings, may_wait: bool = True) -> Credentials:
         with blaming(pool.label("check.cert" if check.cert else "kubeconfig")):
             tls = ClientTls(ca, cert, key, verify)
 
-    server_name = check.server_name or (kube.server_name if kube else None)
-    access = ServerAccess(tls, token, server_name, pool.discovery.name)
+    access = _access(pool, kube, tls, token)
     check_type = {"https": "http", "tls": "tcp"}.get(check.type, check.type) if plaintext else check.type
-    server, concerns = kube.server if kube else None, tuple(_concerns(check_type, access))
-    return Credentials(check_type, access, server, False, concerns, reader.digest.digest(), reader.stamps)
+    server, concerns = kube.server if kube else None, tuple(_concerns(pool, kube, check_type, access))
+    digest, proxy = reader.digest.digest(), _proxy(pool, kube, ca)
+    return Credentials(check_type, access, server, False, concerns, digest, reader.stamps, proxy)
 
 
-def _concerns(check_type: str, access: ServerAccess) -> Iterator[UserError]:
+def _access(
+    pool: PoolSettings, kube: Kubeconfig | None, tls: ClientTls | None, token: str | None
+) -> ServerAccess:
+    access = ServerAccess(tls, token, pool.check.server_name, pool.discovery.name)
+    if kube:
+        server_name = access.server_name or kube.server_name
+        access = replace(access, server_name=server_name, front=kube.server, path_prefix=kube.path_prefix)
+    if pool.discovery.type == "kubernetes" and not pool.check.server_name:
+        # Discovery finds the nodes' own addresses, which the certificate need not have: no client dials them.
+        front_name = [kube.server.host] if kube and not kube.server_name else []
+        access = replace(access, cluster_names=(*front_name, *_IN_CLUSTER_NAMES))
+    return access
+
+
+def _proxy(pool: PoolSettings, kube: Kubeconfig | None, ca: Pem | None) -> OutboundProxy | None:
+    proxy = pool.proxy
+    if pool.uses_proxy_url and kube and kube.proxy_url:
+        with blaming(f"{pool.label('kubeconfig')}: proxy-url"):
+            proxy = parse_proxy_url(kube.proxy_url)
+    if proxy and proxy.scheme == "https":
+        # kubectl verifies a proxy against the cluster's CA, and other programs against the system's.
+        return replace(proxy, tls=ClientTls(ca, None, None, verify=True, also_system=True))
+    return proxy
+
+
+def _concerns(
+    pool: PoolSettings, kube: Kubeconfig | None, check_type: str, access: ServerAccess
+) -> Iterator[UserError]:
+    if kube and kube.proxy_url and pool.uses_proxy_url is None:
+        yield UserError(
+            "the kubeconfig has a proxy-url, but servers are dialled directly",
+            f'in the settings file, set pools.{pool.name}.proxy = "kubeconfig" to use it, or to false',
+        )
     if check_type == "tcp":
         yield UserError(
             "a tcp check cannot see a hung process", "use an https or http check if the servers have one"

@@ -15,6 +15,8 @@ from lbservice.config.values import nearest
 T = TypeVar("T")
 D = TypeVar("D")
 
+MAX_KEYS = 1000
+
 
 def fold(key: object) -> str:
     """A key without its letter case and separators."""
@@ -25,6 +27,7 @@ class Fields:
     """Errors name the value's place, such as ``pools.api.check.interval``, or its entry in ``labels``.
 
     With ``foreign``, the format is someone else's and may grow, so only near misses count as unknown keys.
+    ``hints`` says, by folded key, what to do in place of an unknown one.
     """
 
     def __init__(
@@ -35,21 +38,25 @@ class Fields:
         labels: Mapping[str, str] | None = None,
         *,
         foreign: bool = False,
+        hints: Mapping[str, str] | None = None,
     ) -> None:
         self.place = place
         self.labels = labels or {}
+        self.hints = hints or {}
         self._values: dict[str, object] = {}
         if not isinstance(table, Mapping):
             raise BadInput(f"{place or 'the top level'}: expected a table of named values")
+        if len(table) > MAX_KEYS:
+            raise BadInput(f"{place or 'the top level'}: more than the limit of {MAX_KEYS:,} keys")
         by_fold = {fold(key): key for key in known}
         for typed, value in table.items():
             key = by_fold.get(fold(typed))
             if key is None:
-                guess = nearest(fold(typed), by_fold, 0.88 if foreign else 0.0)
+                guess = nearest(fold(typed), by_fold, 0.88) if foreign else nearest(fold(typed), by_fold)
                 if foreign and guess is None:
                     continue
-                hint = f'; did you mean "{by_fold[guess]}"?' if guess else "; none is expected here"
-                raise BadInput(f"{place}{': ' if place else ''}unknown key {quoted(typed)}{hint}")
+                hint = self.hints.get(fold(typed)) or (f'did you mean "{by_fold[guess]}"?' if guess else "")
+                raise BadInput(f"{place}{': ' if place else ''}unknown key {quoted(typed)}", hint)
             if key in self._values:
                 raise self.error(key, "given twice, in different spellings")
             self._values[key] = value
@@ -101,7 +108,7 @@ class Fields:
         value = self._values.get(key, {})
         if shorthand and isinstance(value, str):
             value = {shorthand: value}
-        return Fields(value, known, self.path(key), self.labels)
+        return Fields(value, known, self.path(key), self.labels, hints=self.hints)
 
 
 def parse_json(data: bytes | str, source: object) -> Any:

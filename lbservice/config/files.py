@@ -6,7 +6,7 @@ from pathlib import Path
 
 import webencodings  # type: ignore[import-untyped]
 
-from lbservice.base.errors import BadInput, MissingFile
+from lbservice.base.errors import BadInput, MissingFile, ReadFailed
 from lbservice.base.text import describe_os_error
 
 MAX_FILE_SIZE = 1024 * 1024
@@ -22,7 +22,8 @@ def read_file(path: Path, limit: int = MAX_FILE_SIZE) -> bytes:
     except FileNotFoundError:
         raise MissingFile(f"{path} does not exist") from None
     except OSError as error:
-        raise BadInput(f"cannot read {path}: {describe_os_error(error)}") from None
+        kind = BadInput if isinstance(error, PermissionError | IsADirectoryError) else ReadFailed
+        raise kind(f"cannot read {path}: {describe_os_error(error)}") from None
     if len(data) > limit:
         raise BadInput(f"{path} is larger than the limit of {limit // 1024:,} KiB")
     return data

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import yaml
 
@@ -14,13 +15,15 @@ from lbservice.base.text import printable, quoted
 from lbservice.config import values
 from lbservice.config.fields import Fields, parse_json
 from lbservice.config.files import check_token
+from lbservice.config.structure import check_json_structure, check_yaml_structure
 from lbservice.net.tls import Pem
 
+_MOST_ENTRIES = 2000
 _TOP_KEYS = ["clusters", "users", "contexts", "current-context"]
 _CA, _CERT, _KEY = "certificate-authority", "client-certificate", "client-key"
 _KEYS = {
     "context": ["cluster", "user"],
-    "cluster": ["server", _CA, f"{_CA}-data", "tls-server-name", "insecure-skip-tls-verify"],
+    "cluster": ["server", _CA, f"{_CA}-data", "tls-server-name", "insecure-skip-tls-verify", "proxy-url"],
     "user": [_CERT, f"{_CERT}-data", _KEY, f"{_KEY}-data", "token", "tokenFile", "exec", "auth-provider"],
 }
 
@@ -29,6 +32,8 @@ _KEYS = {
 class Kubeconfig:
     server: Address
     plaintext: bool
+    path_prefix: str
+    proxy_url: str | None = field(repr=False)
     server_name: str | None
     insecure: bool
     ca: Pem | Path | None
@@ -37,38 +42,44 @@ class Kubeconfig:
     token: str | Path | None = field(repr=False)
 
 
-class _Loader(yaml.BaseLoader):
+# Without libyaml, PyYAML is about ten times slower.
+class _Loader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[misc]
     """Keeps every scalar as text, so that a context named ``no`` or a token of digits stays what it is."""
 
     def construct_scalar(self, node: Any) -> Any:
-        is_null = node.style is None and node.value.lower() in ("", "~", "null")
+        is_null = not node.style and node.value.lower() in ("", "~", "null")
         return None if is_null else node.value
 
 
-def parse_kubeconfig(text: str, path: Path, context_name: str | None = None) -> Kubeconfig:
+def parse_kubeconfig(
+    text: str, path: Path, context_name: str | None = None, has_own_credentials: bool = False
+) -> Kubeconfig:
+    """``has_own_credentials`` makes a plugin that we cannot run no error, since it is not needed."""
     with blaming(path):
-        return _read(parse_document(text), path, context_name)
+        return _read(parse_document(text), path, context_name, has_own_credentials)
 
 
 def parse_document(text: str) -> object:
     if re.match(r'\s*\{\s*"', text):
+        check_json_structure(text)
         return parse_json(text, "it")
     try:
         # YAML forbids tabs that an editor leaves at a line's end.
         lines = "\n".join(line.rstrip() for line in text.split("\n"))
+        check_yaml_structure(yaml.parse(lines, _Loader))
         documents = [document for document in yaml.load_all(lines, _Loader) if document]
     except yaml.MarkedYAMLError as error:
         # The error's own text quotes the line, which may hold a key.
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise BadInput(f"not valid YAML at line {line}: {printable(error.problem or '', 100)}") from None
-    except (yaml.YAMLError, RecursionError, ValueError):
+    except (yaml.YAMLError, ValueError):
         raise BadInput("not valid YAML") from None
     if len(documents) != 1:
         raise BadInput("it holds several YAML documents" if documents else "it is empty")
     return documents[0]
 
 
-def _read(document: object, path: Path, context_name: str | None) -> Kubeconfig:
+def _read(document: object, path: Path, context_name: str | None, has_own_credentials: bool) -> Kubeconfig:
     top = Fields(document, _TOP_KEYS, foreign=True)
     context_name = context_name or top.get("current-context", values.text, None)
     has_contexts = bool(context_name or top.raw("contexts"))
@@ -79,11 +90,11 @@ def _read(document: object, path: Path, context_name: str | None) -> Kubeconfig:
     user = _entry(top, "user", user_name) if has_user else Fields({}, [])
 
     for key in ("exec", "auth-provider"):
-        if key in user:
+        if key in user and not has_own_credentials:
             plugin = Fields(user.raw(key), ["command", "name"], user.path(key), foreign=True)
             name = plugin.get("command", values.text, None) or plugin.get("name", values.text, "")
             raise user.error(
-                key, f"the plugin {quoted(name)} is not supported; use a client certificate or a token"
+                key, f"the plugin {quoted(name)} is not supported; set check.token_file or check.cert"
             )
 
     def file(value: object) -> Path:
@@ -98,6 +109,8 @@ def _read(document: object, path: Path, context_name: str | None) -> Kubeconfig:
     return Kubeconfig(
         server=cluster.need("server", values.address),
         plaintext=cluster.need("server", values.text).lower().startswith("http://"),
+        path_prefix=cluster.need("server", _path_prefix),
+        proxy_url=cluster.get("proxy-url", values.text, None),
         server_name=cluster.get("tls-server-name", values.host, None),
         insecure=cluster.get("insecure-skip-tls-verify", values.boolean, False),
         ca=pem(cluster, _CA),
@@ -108,10 +121,17 @@ def _read(document: object, path: Path, context_name: str | None) -> Kubeconfig:
     )
 
 
+def _path_prefix(value: object) -> str:
+    path = re.sub(r"^(\w+://)?[^/?#]*|[?#].*", "", values.text(value))
+    return quote(path.rstrip("/"), safe="/%:~=+,", errors="replace")
+
+
 def _entry(top: Fields, kind: str, name: str | None) -> Fields:
     """The named entry of ``clusters``, ``users`` or ``contexts``; with no name, the only one."""
     listed = top.raw(f"{kind}s") or []
     entries: dict[str, object] = {}
+    if isinstance(listed, list) and len(listed) > _MOST_ENTRIES:
+        raise BadInput(f"it has more than the limit of {_MOST_ENTRIES:,} {kind}s")
     for item in listed if isinstance(listed, list) else [listed]:
         entry = Fields(item, ["name", kind], f"{kind}s", foreign=True)
         entries.setdefault(entry.get("name", values.text, ""), entry.raw(kind))

@@ -15,13 +15,25 @@ from lbservice.base.text import printable, quoted
 from lbservice.config import values
 from lbservice.config.fields import Fields
 from lbservice.config.files import read_text
-from lbservice.config.pools import POOL_KEYS, PathReader, pool_name, read_pool
+from lbservice.config.hints import hints_for
+from lbservice.config.pools import CHECK_KEYS, DISCOVERY_KEYS, POOL_KEYS, PathReader, pool_name, read_pool
 from lbservice.config.settings import AdminSettings, LogSettings, PoolSettings, Settings
+from lbservice.config.structure import check_toml_structure
 
 MAX_POOLS = 100
-TOP_KEYS = ["state_dir", "relay", "stop_grace", "admin", "log", "pools"]
+TOP_KEYS = ["state_dir", "relay", "stop_grace", "admin", "monitor", "log", "pools"]
 ADMIN_KEYS = ["listen", "cert", "key", "token_file", "read_token_file", "public_url", "allow_plaintext"]
 LOG_KEYS = ["level", "format", "connections"]
+_HINTS = hints_for(
+    {
+        "at the top of the file": TOP_KEYS,
+        "in [pools.NAME]": POOL_KEYS,
+        "in [pools.NAME.check]": CHECK_KEYS,
+        "in [pools.NAME.discovery]": DISCOVERY_KEYS,
+        "in [admin]": ADMIN_KEYS,
+        "in [log]": LOG_KEYS,
+    }
+)
 
 _CAPITAL_BOOLEAN = re.compile(r"^([ \t]*[\w.-]+[ \t]*=[ \t]*)(true|false)\b", re.IGNORECASE | re.MULTILINE)
 
@@ -47,7 +59,11 @@ class SettingsLoader:
                 settings = _read(document, self.file.parent, {}, environment)
         log = replace(settings.log, **self._flags(LogSettings, "--log-"))
         settings = replace(settings, log=log, **self._flags(Settings, "--"))
-        if listen := Fields(self.overrides, self.overrides).get("--admin", values.listen_address, None):
+        flags = Fields(self.overrides, self.overrides)
+        if "--monitor" in flags:
+            monitor = flags.get("--monitor", values.listen_address_or_off, settings.monitor)
+            settings = replace(settings, monitor=monitor, monitor_label="--monitor")
+        if listen := flags.get("--admin", values.listen_address, None):
             settings = replace(settings, admin=replace(settings.admin, listen=listen, listen_label="--admin"))
         _check_listeners(settings)
         return settings
@@ -60,9 +76,11 @@ class SettingsLoader:
 
 
 def parse_toml(text: str, source: object) -> dict[str, Any]:
+    with blaming(source):
+        check_toml_structure(text)
     try:
         return tomllib.loads(_CAPITAL_BOOLEAN.sub(lambda found: found[1] + found[2].lower(), text))
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         reminder = 'note that addresses, paths and durations need straight quotes, as in interval = "1s"'
         raise BadInput(f"{source} is not valid TOML: {printable(str(error))}", reminder) from None
 
@@ -87,7 +105,7 @@ def _paths_from(folder: Path) -> PathReader:
 def _read(
     document: object, folder: Path, labels: Mapping[str, str], environment: Mapping[str, str]
 ) -> Settings:
-    top = Fields(document, TOP_KEYS, labels=labels)
+    top = Fields(document, TOP_KEYS, labels=labels, hints=_HINTS)
     path = _paths_from(folder)
     admin = top.table("admin", ADMIN_KEYS, "listen")
     if "key" in admin and "cert" not in admin:
@@ -95,6 +113,7 @@ def _read(
     return Settings(
         pools=_read_pools(top, path, environment),
         admin=AdminSettings(**admin.declared(AdminSettings, path)),
+        monitor=top.table("monitor", ["listen"], "listen").get("listen", values.listen_address_or_off, None),
         log=LogSettings(**top.table("log", LOG_KEYS).declared(LogSettings, path)),
         **{"state_dir": folder / user_state_dir(environment), **top.declared(Settings, path)},
     )
@@ -112,7 +131,7 @@ def _read_pools(top: Fields, path: PathReader, environment: Mapping[str, str]) -
             name = pool_name(typed)
         if name in pools:
             raise top.error("pools", f"{name} is given twice, in different spellings")
-        fields = Fields(table, POOL_KEYS, f"pools.{name}", top.labels)
+        fields = Fields(table, POOL_KEYS, f"pools.{name}", top.labels, hints=_HINTS)
         pools[name] = read_pool(name, fields, path, environment)
     return pools
 
@@ -131,6 +150,8 @@ def _check_listeners(settings: Settings) -> None:
             "set admin.cert and admin.key, or admin.allow_plaintext"
         )
     listeners = [(admin.listen, admin.listen_label)]
+    if settings.monitor:
+        listeners.append((settings.monitor, settings.monitor_label))
     for pool in settings.pools.values():
         listeners += [(address, pool.label("listen")) for address in pool.listen]
     for (first, first_label), (second, second_label) in combinations(listeners, 2):

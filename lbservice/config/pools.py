@@ -12,11 +12,11 @@ from lbservice.base.text import quoted
 from lbservice.config import values
 from lbservice.config.fields import Fields
 from lbservice.config.settings import DEFAULT_FLEET, CheckSettings, DiscoverySettings, PoolSettings
-from lbservice.net.tunnel import OutboundProxy, parse_proxy_url, proxy_from_environment
+from lbservice.net.tunnel import parse_proxy_url, proxy_from_environment
 
 PathReader = Callable[[object], Path]
 
-POOL_KEYS = [f.name for f in fields_of(PoolSettings) if f.name not in ("name", "labels")]
+POOL_KEYS = [f.name for f in fields_of(PoolSettings) if f.name not in ("name", "labels", "uses_proxy_url")]
 CHECK_KEYS = [f.name for f in fields_of(CheckSettings)]
 DISCOVERY_KEYS = [f.name for f in fields_of(DiscoverySettings)]
 
@@ -43,23 +43,28 @@ def read_pool(name: str, pool: Fields, path: PathReader, environment: Mapping[st
     kubeconfig, fleet = given.get("kubeconfig"), pool.get("fleet", config_map, None)
     discovery = _read_discovery(pool.table("discovery", DISCOVERY_KEYS, "type"), path, bool(kubeconfig))
     check = _read_check(pool.table("check", CHECK_KEYS, "type"), path, kubeconfig, fleet, discovery.type)
-    proxy = pool.get("proxy", lambda value: _proxy(value, environment), None)
-    given |= {"proxy": proxy, "proxy_protocol": pool.get("proxy_protocol", _proxy_protocol, None)}
+    given |= pool.get("proxy", lambda value: _proxy(value, environment), dict[str, Any]())
+    given["proxy_protocol"] = pool.get("proxy_protocol", _proxy_protocol, None)
     settings = PoolSettings(name, **given, fleet=fleet, check=check, discovery=discovery, labels=pool.labels)
     if not settings.listen:
         raise pool.error("listen", "is empty")
     if settings.context and not kubeconfig:
         raise pool.error("context", f"needs {pool.label('kubeconfig')}")
+    if settings.uses_proxy_url and not kubeconfig:
+        raise pool.error("proxy", f"needs {pool.label('kubeconfig')}")
     if not (settings.servers or settings.default or kubeconfig or discovery.needs_no_server):
         raise pool.error("servers", "the pool has no server; give servers, a default or a kubeconfig")
     return settings
 
 
-def _proxy(value: object, environment: Mapping[str, str]) -> OutboundProxy | None:
-    flag = values.as_boolean(value)
-    if flag or str(value).strip().lower() in ("env", "environment"):
-        return proxy_from_environment(environment)
-    return None if flag is False else parse_proxy_url(values.text(value))
+def _proxy(value: object, environment: Mapping[str, str]) -> dict[str, Any]:
+    flag, proxy = values.as_boolean(value), None
+    word = values.text(value).lower() if flag is None else ""
+    if flag or word in ("env", "environment"):
+        proxy = proxy_from_environment(environment)
+    elif word not in ("", "kubeconfig"):
+        proxy = parse_proxy_url(values.text(value))
+    return {"proxy": proxy, "uses_proxy_url": word == "kubeconfig"}
 
 
 def _proxy_protocol(value: object) -> int | None:
@@ -82,9 +87,9 @@ def _read_check(
     if tls_keys or speaks_kubernetes:
         usual["type"] = "https"
     settings = CheckSettings(**usual | given)
-    if settings.token_file and (
-        settings.type == "http" or settings.insecure or not (settings.ca or kubeconfig)
-    ):
+    # With a check port of its own, the TLS settings are for the traffic port.
+    is_plain = settings.type == "http" and not settings.port
+    if settings.token_file and (is_plain or settings.insecure or not (settings.ca or kubeconfig)):
         raise check.error(
             "token_file",
             f"a token goes only to a verified server, so it needs {check.label('ca')} and an https "
@@ -96,7 +101,7 @@ def _read_check(
         raise check.error("path", f"a {settings.type} check asks for no path; use http or https")
     # With a tcp check, discovery may still have a use for them.
     asks_servers = speaks_kubernetes or discovery == "etcd"
-    if tls_keys and (settings.type == "http" or (settings.type == "tcp" and not asks_servers)):
+    if tls_keys and (is_plain or (settings.type == "tcp" and not asks_servers)):
         raise check.error(tls_keys[0], f"has no effect on a {settings.type} check; use tls or https")
     return settings
 

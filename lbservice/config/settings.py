@@ -72,7 +72,10 @@ class PoolSettings:
     half_close_timeout: Period = 300.0
     idle_timeout: Annotated[float | None, values.period_or_off] = None
     max_connections: Annotated[int | None, values.integer(1, 10_000_000)] = None
+    # Dial through Credentials.proxy, which is this one made ready, or the kubeconfig's.
     proxy: OutboundProxy | None = None
+    # Whether the proxy setting asks for the kubeconfig's proxy-url. None if there is no such setting.
+    uses_proxy_url: bool | None = None
     proxy_protocol: int | None = None
     kubeconfig: File = None
     context: Annotated[str | None, values.text] = None
@@ -115,3 +118,5 @@ class Settings:
     log: LogSettings = LogSettings()
     relay: Annotated[str, values.relay] = "auto"
     stop_grace: Duration = 2.0
+    monitor: Address | None = None
+    monitor_label: str = field(default="monitor.listen", compare=False, repr=False)

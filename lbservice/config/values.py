@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 MAX_SERVERS = 2000
 MAX_LISTENERS = 16
+# A list with its repeats may be this many times as long as its limit.
+MOST_REPEATS = 4
 LONGEST_DURATION = 30 * 86400.0
 LONGEST_REASON = 500
 
@@ -37,12 +39,18 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
 )
 
 
-def nearest(word: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
-    return next(iter(difflib.get_close_matches(word[:100], list(known), n=1, cutoff=cutoff)), None)
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.72) -> str | None:
+    """The known word that this may be a slip for, if any is near."""
+    # difflib is slow to set up, and most words can be ruled out by their length or their letters.
+    letters = set(word[:100])
+    likely = [k for k in known if 2 * sum(map(letters.__contains__, k)) >= cutoff * (len(k) + len(word))]
+    return next(iter(difflib.get_close_matches(word, likely, n=1, cutoff=cutoff)), None) if likely else None
 
 
 def _shown(value: object) -> str:
-    return {dict: "a table", list: "a list", bool: str(value).lower()}.get(type(value)) or quoted(value)
+    if isinstance(value, dict | list):
+        return "a table" if isinstance(value, dict) else "a list"
+    return str(value).lower() if isinstance(value, bool) else quoted(value)
 
 
 def text(value: object) -> str:
@@ -112,7 +120,7 @@ def period_or_off(value: object) -> float | None:
 
 def choice(*options: str) -> Callable[[object], str]:
     def read(value: object) -> str:
-        word = str(value).strip().lower()
+        word = "" if isinstance(value, dict | list) else str(value).strip().lower()
         if word not in options:
             guess = nearest(word, options, 0.6)
             hint = f'; did you mean "{guess}"?' if guess else ""
@@ -134,12 +142,18 @@ def address(value: object) -> Address:
 
 
 def listen_address(value: object) -> Address:
-    host, port = parse_address(str(value) if type(value) is int else text(value), lowest_port=0)
+    words = str(value) if type(value) is int else text(value)
+    # As in HAProxy, both mean every IPv4 address.
+    host, port = parse_address(re.sub(r"^\*?\s*:(?=[^:]*$)", "0.0.0.0:", words), lowest_port=0)
     if host == "localhost":
         return Address("127.0.0.1", port)
     if as_ip(host) is None:
         raise BadInput(f"{quoted(value)} has a name; listen on an IP address, such as 0.0.0.0 for all")
     return Address(host, port)
+
+
+def listen_address_or_off(value: object) -> Address | None:
+    return None if as_boolean(value) is False else listen_address(value)
 
 
 def host(value: object) -> str:
@@ -174,11 +188,14 @@ def list_of(read_one: Callable[[object], T], most: int) -> Callable[[object], tu
 
     def read(value: object) -> tuple[T, ...]:
         items: dict[T, None] = {}
-        for entry in value if isinstance(value, list) else [value]:
-            for item in split_list(entry) if isinstance(entry, str) else [entry]:
-                items[read_one(item)] = None
-                if len(items) > most:
-                    raise BadInput(f"more than the limit of {most} entries")
+        entries = value if isinstance(value, list) else [value]
+        typed = (
+            item for entry in entries for item in (split_list(entry) if isinstance(entry, str) else [entry])
+        )
+        for count, item in enumerate(typed, start=1):
+            items[read_one(item)] = None
+            if len(items) > most or count > MOST_REPEATS * most:
+                raise BadInput(f"more than the limit of {most} entries")
         return tuple(items)
 
     return read

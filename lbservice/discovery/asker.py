@@ -1,6 +1,6 @@
 """Asks a pool's own servers a question, through whichever of them answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
@@ -15,6 +15,7 @@ from lbservice.config.fields import parse_json
 from lbservice.net.http import HttpClient, Response
 
 T = TypeVar("T")
+Exchange = Callable[[HttpClient], Coroutine[Any, Any, T]]
 
 LARGEST_ANSWER = 2 * 1024 * 1024
 ASK_TIMEOUT = 3.0
@@ -63,6 +64,20 @@ def fault_in(response: Response) -> HttpFault:
     return HttpFault(response.status, message or response.body[:200].decode(errors="replace"))
 
 
+async def fetch_json(client: HttpClient, path: str, read: Callable[[Any], T], body: bytes | None = None) -> T:
+    response = await client.fetch("GET" if body is None else "POST", path, LARGEST_ANSWER, body)
+    if response.status != 200:
+        raise fault_in(response)
+    try:
+        return read(parse_json(response.body, "it"))
+    except BadInput as error:
+        raise not_understood("it is too large" if response.truncated else error) from None
+
+
+def not_understood(why: object) -> Fault:
+    return Fault(Outcome.ERROR, f"its answer is not understood: {why}")
+
+
 class Asker:
     def __init__(self, clock: Clock, servers: Servers) -> None:
         self._clock = clock
@@ -82,13 +97,32 @@ class Asker:
 
     async def ask(self, path: str, read: Callable[[Any], T], body: bytes | None = None) -> T:
         """``read`` parses the JSON answer. If it raises BadInput, the next server is asked."""
+        return await self.first_answer(lambda client: fetch_json(client, path, read, body))
+
+    async def send(
+        self, method: str, path: str, body: bytes | None = None, content_type: str = "application/json"
+    ) -> Response:
+        """The first 2xx answer, or the first 4xx other than 429 from a working server."""
+
+        async def exchange(client: HttpClient) -> Response:
+            headers = {"Content-Type": content_type} if body is not None else None
+            response = await client.fetch(method, path, LARGEST_ANSWER, body, headers)
+            is_verdict = response.status // 100 == 4 and response.status != 429
+            if response.status // 100 == 2 or (is_verdict and self._servers.is_working(client.address)):
+                return response
+            raise fault_in(response)
+
+        return await self.first_answer(exchange)
+
+    async def first_answer(self, exchange: Exchange[T]) -> T:
+        """Tries the servers, best first, until ``exchange`` raises no Fault."""
         candidates = list(self._servers.best_first()[:_MOST_ASKED])
         if self.client is not None and self._servers.is_working(self.client.address):
             candidates.insert(0, self.client.address)
         faults: list[Fault] = []
         for address in dict.fromkeys(candidates):
             try:
-                return await self._ask_one(address, path, read, body)
+                return await self._ask_one(address, exchange)
             except Fault as fault:
                 fault.detail = f"{address}: {fault.detail}"
                 status = fault.status if isinstance(fault, HttpFault) else None
@@ -98,23 +132,17 @@ class Asker:
                 faults.insert(0 if status == 403 else len(faults), fault)
         raise faults[0] if faults else Fault(Outcome.ERROR, "there is no server to ask")
 
-    async def _ask_one(self, address: Address, path: str, read: Callable[[Any], T], body: bytes | None) -> T:
+    async def _ask_one(self, address: Address, exchange: Exchange[T]) -> T:
         if self.client is None or self.client.address != address:
             self.close()
             self.client = self._servers.client_for(address)
         client = self.client
         try:
-            exchange = client.fetch("GET" if body is None else "POST", path, LARGEST_ANSWER, body)
-            response = await within(self._clock, ASK_TIMEOUT, exchange)
+            return await within(self._clock, ASK_TIMEOUT, exchange(client))
+        except HttpFault:
+            raise
         except BaseException as error:
             client.abort()
             if isinstance(error, TimeoutError):
                 raise Fault(Outcome.TIMEOUT, f"timed out after {span(ASK_TIMEOUT)}, {client.stage}") from None
             raise
-        if response.status != 200:
-            raise fault_in(response)
-        try:
-            return read(parse_json(response.body, "it"))
-        except BadInput as error:
-            cause = "it is too large" if response.truncated else error
-            raise Fault(Outcome.ERROR, f"its answer is not understood: {cause}") from None

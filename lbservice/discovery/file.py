@@ -11,10 +11,12 @@ from lbservice.config import values
 from lbservice.config.credentials import Stamp, stamp_of
 from lbservice.config.fields import Fields, parse_json
 from lbservice.config.files import read_text
+from lbservice.config.structure import check_json_structure
 
 # A file must have been left alone for this long, or its writer may be between two lines.
 _SETTLE = 0.5
 _SETTLE_UNFINISHED_LINE = 2.0
+_MOST_ENTRIES = values.MOST_REPEATS * values.MAX_SERVERS
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,15 +31,22 @@ def parse_server_file(text: str, source: object, port: int | None = None) -> Ser
 
     addresses = values.list_of(address, values.MAX_SERVERS)
     if text.lstrip().startswith("{"):
+        with blaming(source):
+            check_json_structure(text)
         saved = Fields(parse_json(text, source), ["ServerURL", "ServerAddresses"], str(source), foreign=True)
-        return ServerFile(saved.get("ServerAddresses", addresses, ()), saved.get("ServerURL", address, None))
-    servers: dict[Address, None] = {}
+        default = saved.get("ServerURL", address, None)
+        default = default and Address(default.host, port or default.port)
+        return ServerFile(saved.get("ServerAddresses", addresses, ()), default)
+    servers: list[Address] = []
     for number, line in enumerate(text.split("\n"), start=1):
-        with blaming(f"{source}: line {number}"):
-            servers.update(dict.fromkeys(addresses(line.partition("#")[0].replace('"', ""))))
-        if len(servers) > values.MAX_SERVERS:
-            raise BadInput(f"{source}: more than the limit of {values.MAX_SERVERS} servers")
-    return ServerFile(tuple(servers))
+        if entries := line.partition("#")[0].strip(' \t,;"'):
+            with blaming(f"{source}: line {number}"):
+                servers += map(address, values.split_list(entries.replace('"', ""))[: _MOST_ENTRIES + 1])
+            if len(servers) > _MOST_ENTRIES:
+                break
+    if len(servers) > _MOST_ENTRIES or len(set(servers)) > values.MAX_SERVERS:
+        raise BadInput(f"{source}: more than the limit of {values.MAX_SERVERS} servers")
+    return ServerFile(tuple(dict.fromkeys(servers)))
 
 
 class FileReader:
@@ -47,13 +56,13 @@ class FileReader:
         self._path = path
         self._port = port
         self._seen: tuple[Stamp, float] = (None, 0.0)
-        self._accepted: tuple[Stamp, ServerFile] | None = None
+        self._parsed: tuple[Stamp, ServerFile | str] | None = None
 
     def read(self, known: Collection[Address]) -> ServerFile | None:
         """None while the file may still be being written."""
         stamp = stamp_of(self._path)
-        if self._accepted and self._accepted[0] == stamp:
-            return self._accepted[1]
+        if self._parsed and self._parsed[0] == stamp:
+            return self._result(self._parsed[1])
         text = read_text(self._path)
         if stamp is None or stamp != stamp_of(self._path):
             return None
@@ -65,5 +74,14 @@ class FileReader:
         names = {str(address) for address in known}
         if tail and tail not in names and any(name.startswith(tail) for name in names):
             raise BadInput(f"{self._path}: its last line looks cut off", "if it is whole, add a newline")
-        self._accepted = (stamp, parse_server_file(text, self._path, self._port))
-        return self._accepted[1]
+        try:
+            self._parsed = (stamp, parse_server_file(text, self._path, self._port))
+        except BadInput as error:
+            self._parsed = (stamp, str(error))
+        return self._result(self._parsed[1])
+
+    @staticmethod
+    def _result(parsed: ServerFile | str) -> ServerFile:
+        if isinstance(parsed, str):
+            raise BadInput(parsed)
+        return parsed

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from lbservice.base.address import Address, parse_address
 from lbservice.base.clock import Alarm, Clock, WallClock
+from lbservice.base.errors import BadInput
 from lbservice.base.outcome import Fault
 from lbservice.config.credentials import Credentials
 from lbservice.config.settings import PoolSettings
@@ -46,6 +47,11 @@ class Seed:
             keeps_dropped=credentials.check_access.verifies and discovery.type != "etcd",
             default_source="kubeconfig" if pool.kubeconfig else "file" if discovery.path else None,
         )
+
+    @property
+    def owner(self) -> str:
+        """Who may replace the list."""
+        return f"{self.discovery} discovery" if self.discovery else API
 
     @property
     def fingerprint(self) -> list[str]:
@@ -89,6 +95,10 @@ class Membership:
         candidates = [*seed.servers, *(self._dropped if seed.keeps_dropped else ())]
         return [address for address in dict.fromkeys(candidates) if address not in listed]
 
+    @property
+    def known(self) -> list[Address]:
+        return list(dict.fromkeys([*self.listed, *filter(None, [self.default]), *self.kept]))
+
     def origin(self, address: Address, listed: bool) -> str:
         if listed:
             return self._owner
@@ -110,6 +120,9 @@ class Membership:
             if record and record["settings"] != seed.fingerprint:
                 self._saved.save_soon(self._pool, key, None)
         record = self._saved.saved(self._pool, "list")
+        # Nothing would ever correct a list from a kind of discovery that has been turned off.
+        if record and record["owner"] not in (API, seed.owner):
+            self._saved.save_soon(self._pool, "list", record := None)
         self._owner = record["owner"] if record else SETTINGS
         self.listed = [parse_address(a) for a in record["servers"]] if record else list(seed.servers)
         self._dropped = {parse_address(a): when for a, when in record["dropped"]} if record else {}
@@ -183,7 +196,7 @@ class Membership:
         before = (self.listed, list(self._dropped))
         self.listed = listed
         if self._seed.discovery:
-            self._owner = f"{self._seed.discovery} discovery"
+            self._owner = self._seed.owner
         self._forget_old()
         self._set_alarm()
         self._saved.save_soon(self._pool, "list", self.list_record(listed, self._owner))
@@ -213,6 +226,13 @@ class Membership:
         else:
             text, self._default_origin = self._saved.saved(self._pool, f"{source} default"), source
         self.default = parse_address(text) if text else None
+
+
+def names_only_us(pool: PoolSettings, server: Address) -> BadInput:
+    return BadInput(
+        f"{pool.label('kubeconfig')}: its server, {server}, is our own listener, and no other is saved",
+        f"name a real one in {pool.label('servers')} or {pool.label('default')}",
+    )
 
 
 async def offer_unless_own(members: Membership, dialer: Dialer, address: Address) -> None:

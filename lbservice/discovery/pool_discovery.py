@@ -6,7 +6,7 @@ from lbservice.base.address import Address
 from lbservice.base.workers import spawn
 from lbservice.config.credentials import Credentials, connection_inputs
 from lbservice.config.settings import PoolSettings
-from lbservice.discovery.membership import Membership, Seed, offer_unless_own
+from lbservice.discovery.membership import Membership, Seed, names_only_us, offer_unless_own
 from lbservice.discovery.sources import ListSource, SourceContext
 from lbservice.net.dial import Dialer
 
@@ -18,12 +18,15 @@ class PoolDiscovery:
         self._membership = membership
         self._dialer = dialer
         self._inputs: object = None
+        self._only_us: str | None = None
         self._offering = succeed(None)
 
     def configure(self, pool: PoolSettings, credentials: Credentials) -> None:
         self._membership.configure(Seed.of(pool, credentials))
+        self._only_us = None
         if credentials.kubeconfig_server is not None:
-            self._offer_default(credentials.kubeconfig_server)
+            self._offering.cancel()
+            self._offering = spawn(self._offer_kubeconfigs(pool, credentials.kubeconfig_server))
         # A change of the configured servers discards the saved list, so discovery must answer again.
         inputs = (connection_inputs(pool, credentials), pool.discovery, pool.servers, pool.default)
         if inputs == self._inputs:
@@ -31,9 +34,19 @@ class PoolDiscovery:
         self._inputs = inputs
         self._stop_source()
         if pool.discovery.can_start(credentials.waiting):
-            uses_tls = credentials.access.tls is not None
             offer = None if pool.kubeconfig else self._offer_default
-            self.source = ListSource(self._context, pool.discovery, uses_tls, self._membership, offer)
+            self.source = ListSource(self._context, pool.discovery, self._membership, offer)
+
+    @property
+    def problem(self) -> str | None:
+        return None if self._membership.known else self._only_us
+
+    async def _offer_kubeconfigs(self, pool: PoolSettings, address: Address) -> None:
+        await offer_unless_own(self._membership, self._dialer, address)
+        if not pool.discovery.needs_no_server:
+            self._only_us = str(names_only_us(pool, address))
+        if self.problem:
+            self._context.log.error(self.problem)
 
     def stop(self) -> None:
         self._offering.cancel()

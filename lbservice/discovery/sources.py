@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from lbservice.base.address import Address, as_ip, parse_host
 from lbservice.base.clock import Clock
@@ -13,7 +12,7 @@ from lbservice.base.workers import Workers
 from lbservice.config.settings import DiscoverySettings
 from lbservice.config.values import MAX_SERVERS
 from lbservice.discovery.asker import Asker, HttpFault, Servers
-from lbservice.discovery.etcd import MEMBER_LIST, servers_in_members
+from lbservice.discovery.etcd import MemberQuestion
 from lbservice.discovery.file import FileReader
 from lbservice.discovery.follower import Follower, Health, jittered
 from lbservice.discovery.kubernetes import ENDPOINTS, SLICES, servers_in_endpoints, servers_in_slice
@@ -62,13 +61,12 @@ class ListSource(Source):
         self,
         context: SourceContext,
         settings: DiscoverySettings,
-        uses_tls: bool,
         membership: Membership,
         offer_default: Callable[[Address], None] | None,
     ) -> None:
         super().__init__(context, f"{settings.type} discovery")
         self._settings = settings
-        self._scheme = "https" if uses_tls else "http"
+        self._ask_members = MemberQuestion()
         self._membership = membership
         self._offer_default = offer_default
         self._poll_until = float("-inf")
@@ -113,7 +111,7 @@ class ListSource(Source):
         return jittered(self._settings.interval)
 
     async def _ask_etcd(self) -> float:
-        found = await self._asker.ask(MEMBER_LIST, partial(servers_in_members, scheme=self._scheme), b"{}")
+        found = await self._asker.first_answer(self._ask_members)
         self._report(found, "polling the member list")
         return jittered(self._settings.interval)
 

@@ -1,22 +1,26 @@
 """The four kinds of check: tcp, tls, http and https."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 from lbservice.base.address import Address
+from lbservice.base.clock import within
 from lbservice.base.outcome import Cause, Finding, Outcome
 from lbservice.base.text import printable
 from lbservice.config.credentials import Credentials
 from lbservice.config.settings import PoolSettings
 from lbservice.net.channel import Connector, ServerAccess
+from lbservice.net.etcd import is_learner
 from lbservice.net.http import HttpClient, Response
 from lbservice.net.proxy_protocol import local_header
-from lbservice.net.tls import expiry_of
 
 MOST_BYTES = 64 * 1024
 _SHUTDOWN = re.compile(rb"^\[-\]shutdown failed", re.MULTILINE)
 _FAILED_PART = re.compile(rb"^\[-\].*", re.MULTILINE)
-_ETCD_UNHEALTHY = re.compile(rb'"health"\s*:\s*"false"')
+_ETCD_HEALTH = re.compile(rb'\s*\{\s*"health"\s*:\s*"(?:true|false)"')
+# The share of a check's timeout within which a member may also be asked whether it is a learner.
+_LEARNER_DEADLINE = 0.8
 
 
 def read_answer(response: Response) -> Finding:
@@ -40,13 +44,31 @@ class NetworkProbe:
     def __init__(
         self, connector: Connector, pool: PoolSettings, credentials: Credentials, server: Address
     ) -> None:
-        self._path = pool.check.path if credentials.check_type in ("http", "https") else None
+        check, access = pool.check, credentials.check_access
+        self._clock, self._timeout = connector.reactor, check.timeout
+        self._path = None
+        if credentials.check_type in ("http", "https"):
+            # The kubeconfig's path may have been written into the check's already.
+            self._path = "/" + check.path.removeprefix(f"{access.path_prefix}/").removeprefix("/")
+        preamble = check_preamble = local_header(pool.proxy_protocol)
         self._traffic_port: HttpClient | None = None
-        preamble = local_header(pool.proxy_protocol)
-        if pool.check.port and pool.check.port != server.port:
-            self._traffic_port = HttpClient(connector, server, ServerAccess(), preamble)
-            server, preamble = Address(server.host, pool.check.port), b""
-        self._client = self._busy = HttpClient(connector, server, credentials.check_access, preamble)
+        traffic_access, address = access, server
+        if check.port and check.port != server.port:
+            # etcd logs a rejection for each connection that closes without a handshake.
+            speaks_tls = check.type == "http" or pool.discovery.type == "etcd"
+            traffic_access = credentials.access if speaks_tls else ServerAccess()
+            self._traffic_port = HttpClient(connector, server, traffic_access, preamble)
+            address, access, check_preamble = (
+                Address(server.host, check.port),
+                replace(access, path_prefix=""),
+                b"",
+            )
+        self._client = self._busy = HttpClient(connector, address, access, check_preamble)
+        self._etcd_clients = (
+            HttpClient(connector, server, traffic_access, preamble),
+            HttpClient(connector, address, access, check_preamble),
+        )
+        self._is_learner = False
 
     @property
     def stage(self) -> str:
@@ -56,18 +78,19 @@ class NetworkProbe:
         self._client.close()
 
     async def check(self) -> Finding:
+        deadline = self._clock.seconds() + _LEARNER_DEADLINE * self._timeout
         try:
             if self._traffic_port is not None:
                 self._busy = self._traffic_port
                 await self._traffic_port.connect()
                 self._traffic_port.close()
                 self._busy = self._client
-            finding = await (self._greet() if self._path is None else self._ask(self._path))
+            finding = await (self._greet() if self._path is None else self._ask(self._path, deadline))
         except BaseException:
             self._busy.abort()
             raise
-        certificate = self._client.certificate
-        return replace(finding, certificate_expiry=expiry_of(certificate) if certificate else None)
+        certificate = self._client.certificate or (self._traffic_port or self._client).certificate
+        return replace(finding, certificate_expiry=certificate.expiry if certificate else None)
 
     async def _greet(self) -> Finding:
         await self._client.connect()
@@ -76,16 +99,35 @@ class NetworkProbe:
         verdict = "handshake verified" if access.verifies else "handshake done" if access.tls else "connected"
         return Finding(Outcome.PASSED, verdict)
 
-    async def _ask(self, path: str) -> Finding:
+    async def _ask(self, path: str, deadline: float) -> Finding:
+        is_new_connection = not self._client.is_connected
         response = await self._client.fetch("GET", path, MOST_BYTES)
-        finding = read_answer(response)
-        # etcd fails /health on a full database, yet serves the reads and deletes that will mend it.
-        if finding.outcome is Outcome.ERROR and path == "/health" and _ETCD_UNHEALTHY.search(response.body):
-            second = read_answer(await self._client.fetch("GET", f"{path}?exclude=NOSPACE", MOST_BYTES))
-            if second.outcome is Outcome.PASSED:
-                warning = f"etcd has a NOSPACE alarm and refuses writes; {Cause.NO_SPACE.value}"
-                return replace(second, warning=warning, cause=Cause.NO_SPACE)
+        finding, etcd = read_answer(response), _ETCD_HEALTH.match(response.body)
+        if etcd is None:
+            return finding
+        # etcd fails /health on a full database, yet serves the reads and deletes that will fix it.
+        if finding.outcome is Outcome.ERROR:
+            path += f"{'&' if '?' in path else '?'}exclude=NOSPACE"
+            second = read_answer(await self._client.fetch("GET", path, MOST_BYTES))
+            if second.outcome is not Outcome.PASSED:
+                return finding
+            warning = f"etcd has a NOSPACE alarm and refuses writes; {Cause.NO_SPACE.value}"
+            finding = replace(second, warning=warning, cause=Cause.NO_SPACE)
+        # A voting member becomes a learner only by joining again, which ends our connection.
+        if is_new_connection or self._is_learner:
+            await self._ask_if_learner(deadline)
+        if self._is_learner:
+            return Finding(
+                Outcome.ERROR, "it is an etcd learner, which rejects requests", cause=Cause.LEARNER
+            )
         return finding
+
+    async def _ask_if_learner(self, deadline: float) -> None:
+        with suppress(TimeoutError):
+            answer = await within(
+                self._clock, deadline - self._clock.seconds(), is_learner(*self._etcd_clients)
+            )
+            self._is_learner = self._is_learner if answer is None else answer
 
 
 make_probe = NetworkProbe

@@ -34,9 +34,17 @@ class ServerAccess:
     server_name: str | None = None
     # Accepted beside the server's own host: the name under which discovery found it.
     alias: str | None = None
+    # Accepted too, from every server but ``front``, which must prove what kubectl would ask of it.
+    cluster_names: tuple[str, ...] = ()
+    front: Address | None = None
+    # The path in a kubeconfig's server URL, which goes before that of every request.
+    path_prefix: str = ""
 
     def names_for(self, address: Address) -> list[str]:
         return [self.server_name] if self.server_name else [address.host, *filter(None, [self.alias])]
+
+    def other_names_for(self, address: Address) -> tuple[str, ...]:
+        return () if address == self.front else self.cluster_names
 
     @property
     def verifies(self) -> bool:

@@ -1,18 +1,20 @@
 """An HTTP/1.1 client for checks and discovery: one kept-alive connection, and a bound on every read."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
 import h11
-from cryptography import x509
 
 from lbservice.base.address import Address
 from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.base.text import printable
+from lbservice.net.certificate import Certificate
 from lbservice.net.channel import Channel, Connector, ServerAccess
 from lbservice.net.tls import Handshake
 
 _LONGEST_HEAD = 64 * 1024
+
+Headers = Mapping[str, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +42,7 @@ class HttpClient:
         self._bytes_read = 0
 
     @property
-    def certificate(self) -> x509.Certificate | None:
+    def certificate(self) -> Certificate | None:
         """The server's, from the latest handshake."""
         return self._handshake.certificate if self._handshake else None
 
@@ -49,15 +51,28 @@ class HttpClient:
         idle = self._http.their_state is h11.IDLE and not self._http.trailing_data[0]
         return self.channel is not None and self.channel.is_quiet and idle
 
-    async def connect(self) -> None:
+    @property
+    def authority(self) -> str:
+        return str(Address(self.access.server_name or self.address.host, self.address.port))
+
+    @property
+    def common_headers(self) -> dict[str, str]:
+        headers = {"User-Agent": "lbservice"}
+        if self.access.token and self.access.verifies:
+            headers["Authorization"] = f"Bearer {self.access.token}"
+        return headers
+
+    async def connect(self, alpn: bytes = b"") -> Channel:
         self.close()
         self.stage = "connecting"
-        tls = self.access.tls
-        self._handshake = Handshake(tls, self.access.names_for(self.address)) if tls else None
-        self.channel = await self._connector.open(self.address, self._handshake, self._preamble)
+        if tls := self.access.tls:
+            names, others = self.access.names_for(self.address), self.access.other_names_for(self.address)
+            self._handshake = Handshake(tls, names, others, alpn)
+        channel = self.channel = await self._connector.open(self.address, self._handshake, self._preamble)
         self._http = h11.Connection(h11.CLIENT, _LONGEST_HEAD)
         self.stage = "in the TLS handshake"
-        await self.channel.secured()
+        await channel.secured()
+        return channel
 
     def close(self) -> None:
         if self.channel is not None:
@@ -69,20 +84,24 @@ class HttpClient:
             self.channel.abort()
             self.channel = None
 
-    async def fetch(self, method: str, path: str, limit: int, body: bytes | None = None) -> Response:
-        return await self.finish(await self.request(method, path, body), limit)
+    async def fetch(
+        self, method: str, path: str, limit: int, body: bytes | None = None, headers: Headers | None = None
+    ) -> Response:
+        return await self.finish(await self.request(method, path, body, headers), limit)
 
-    async def request(self, method: str, path: str, body: bytes | None = None) -> Response:
+    async def request(
+        self, method: str, path: str, body: bytes | None = None, headers: Headers | None = None
+    ) -> Response:
         """The response's head. Read its body with ``finish`` or ``lines``."""
         if self.is_connected:
             try:
-                return await self._exchange(method, path, body)
+                return await self._exchange(method, path, body, headers or {})
             except Fault:
                 # A server may close an idle connection just as we use it.
                 if self._bytes_read:
                     raise
         await self.connect()
-        return await self._exchange(method, path, body)
+        return await self._exchange(method, path, body, headers or {})
 
     async def finish(self, head: Response, limit: int) -> Response:
         """Add the body, reading no further once ``limit`` bytes of the response have arrived."""
@@ -104,15 +123,13 @@ class HttpClient:
         if partial:
             yield partial
 
-    async def _exchange(self, method: str, path: str, body: bytes | None) -> Response:
+    async def _exchange(self, method: str, path: str, body: bytes | None, extra: Headers) -> Response:
         assert self.channel is not None
-        host = Address(self.access.server_name or self.address.host, self.address.port)
-        headers = [("Host", str(host)), ("User-Agent", "lbservice"), ("Accept", "application/json, */*")]
-        if self.access.token and self.access.verifies:
-            headers.append(("Authorization", f"Bearer {self.access.token}"))
+        headers = {"Host": self.authority, **self.common_headers, "Accept": "application/json, */*"}
         if body is not None:
-            headers += [("Content-Type", "application/json"), ("Content-Length", str(len(body)))]
-        head = h11.Request(method=method, target=path, headers=headers)
+            headers |= {"Content-Type": "application/json", "Content-Length": str(len(body))}
+        target = self.access.path_prefix + path
+        head = h11.Request(method=method, target=target, headers=list({**headers, **extra}.items()))
         parts = [head, h11.Data(body or b""), h11.EndOfMessage()]
         self.channel.send(b"".join(self._http.send(part) or b"" for part in parts))
         self.stage = "waiting for the answer"

@@ -1,16 +1,20 @@
-"""Client TLS: what we trust, who we say we are, and the check of a server's identity."""
+"""Client TLS: what we trust, who we say we are, and the check of a server's identity.
 
+The aim is to accept the servers that kubectl accepts, and no others.
+"""
+
+import re
+import threading
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from OpenSSL import SSL, crypto
-from service_identity import CertificateError, VerificationError
-from service_identity.cryptography import verify_certificate_hostname, verify_certificate_ip_address
 from twisted.internet.interfaces import IOpenSSLClientConnectionCreator
 from zope.interface import implementer
 
@@ -18,14 +22,35 @@ from lbservice.base.address import as_ip
 from lbservice.base.errors import BadInput
 from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.base.text import printable
+from lbservice.net.certificate import Certificate, read_certificate
 
-# By OpenSSL's X509_V_ERR number.
+_PEM_CERTIFICATE = re.compile(rb"-----BEGIN (?:X509 )?CERTIFICATE-----[^-]*(?:-----END [A-Z0-9 ]+-----)?")
+# Like Go, level 1 takes RSA keys from 1024 bits, and no SHA-1 signature.
+_CIPHERS = b"DEFAULT:@SECLEVEL=1"
+
+# catch_warnings is not safe across threads.
+_WARNING_FILTERS = threading.Lock()
+# Trying a CA costs a signature check on the reactor.
+_MOST_ISSUERS_TRIED = 8
+
+# OpenSSL's X509_V_ERR numbers.
+_WRONG_PURPOSE = 26
+_NO_ISSUER = (7, 20, 21)
+_UNTRUSTED = ("is not signed by the configured CA", Cause.UNTRUSTED)
+_NOT_A_CA = ("may not sign certificates", Cause.NOT_A_CA)
+_UNKNOWN_EXTENSION = ("has a critical extension that clients do not know", Cause.BAD_CERTIFICATE)
 _VERIFY_ERRORS = {
     9: ("is not valid yet; compare the two clocks", Cause.NOT_YET_VALID),
     10: ("has expired", Cause.EXPIRED),
-    26: ("is not meant for a server", None),
-    **dict.fromkeys((2, 7, 18, 19, 20, 21), ("is not signed by the configured CA", Cause.UNTRUSTED)),
+    25: ("allows fewer CAs below it than the chain has", Cause.NOT_A_CA),
+    34: _UNKNOWN_EXTENSION,
+    68: ("is signed with a broken hash, such as SHA-1", Cause.WEAK),
+    **dict.fromkeys((*_NO_ISSUER, 2, 18, 19), _UNTRUSTED),
+    **dict.fromkeys((24, 32, 79), _NOT_A_CA),
+    **dict.fromkeys((66, 67), ("has a key that is too short", Cause.WEAK)),
+    **dict.fromkeys((47, 48, 49, 51, 52, 53), ("has a name that its CA forbids", Cause.NAME_NOT_PERMITTED)),
 }
+_MALFORMED = ("breaks the rules of X.509", Cause.BAD_CERTIFICATE)
 # The TLS alerts with which a server refuses our certificate, or the lack of one.
 _CERTIFICATE_ALERTS = {42, 43, 44, 45, 46, 48, 116}
 
@@ -36,11 +61,11 @@ class Pem:
     # Where it came from, for error messages.
     source: str
 
-    def certificates(self) -> list[x509.Certificate]:
-        try:
-            return x509.load_pem_x509_certificates(self.data)
-        except ValueError:
-            raise BadInput(f"{self.source} holds no whole PEM certificate") from None
+    def certificates(self) -> list[crypto.X509]:
+        with suppress(crypto.Error):
+            if blocks := _PEM_CERTIFICATE.findall(self.data):
+                return [crypto.load_certificate(crypto.FILETYPE_PEM, block) for block in blocks]
+        raise BadInput(f"{self.source} holds no whole PEM certificate")
 
     def private_key(self) -> Any:
         try:
@@ -51,61 +76,118 @@ class Pem:
             raise BadInput(f"{self.source} holds no whole PEM private key") from None
 
 
-def use_key_pair(context: SSL.Context, cert: Pem, key: Pem) -> x509.Certificate:
-    """Present this certificate, with its intermediates. Returns the leaf."""
-    leaf, *chain = cert.certificates()
+def _converted(certificate: crypto.X509) -> x509.Certificate:
+    # cryptography warns of serial 0, which the CAs of k3s and of older kubeadm have.
+    with _WARNING_FILTERS, warnings.catch_warnings(action="ignore"):
+        return certificate.to_cryptography()
+
+
+def use_key_pair(context: SSL.Context, cert: Pem, key: Pem) -> float:
+    """Present this certificate, with its intermediates. Returns when it expires."""
+    loaded, *chain = cert.certificates()
     try:
+        leaf = _converted(loaded)
         context.use_certificate(leaf)
         for link in chain:
-            context.add_extra_chain_cert(link)
+            # The peer must have the root already, so one that cryptography refuses can be left out.
+            with suppress(ValueError, x509.InvalidVersion):
+                context.add_extra_chain_cert(_converted(link))
         context.use_privatekey(key.private_key())
         context.check_privatekey()
+    except (ValueError, x509.InvalidVersion):
+        raise BadInput(f"{cert.source} holds a certificate that cannot be parsed") from None
     except (SSL.Error, TypeError) as error:
         raise BadInput(
             f"{key.source} is not a usable key for {cert.source}: {describe_tls_error(error)}"
         ) from None
-    return leaf
+    return leaf.not_valid_after_utc.timestamp()
 
 
 class ClientTls:
-    """Building one may read the system's trust store, so do it off the reactor."""
+    """Trusts ``ca``; or the system's CAs, if there is none or ``also_system`` is set. Building one blocks."""
 
-    def __init__(self, ca: Pem | None, cert: Pem | None, key: Pem | None, verify: bool) -> None:
+    def __init__(
+        self, ca: Pem | None, cert: Pem | None, key: Pem | None, verify: bool, also_system: bool = False
+    ) -> None:
         self.verify = verify
-        self.client_expiry: float | None = None
         self.context = SSL.Context(SSL.TLS_CLIENT_METHOD)
         self.context.set_min_proto_version(SSL.TLS1_2_VERSION)
-        if ca is not None:
-            store = self.context.get_cert_store()
-            assert store is not None
-            # As in Go, an intermediate in the bundle is trusted without its root.
-            store.set_flags(crypto.X509StoreFlags.PARTIAL_CHAIN)
-            for authority in ca.certificates():
-                store.add_cert(crypto.X509.from_cryptography(authority))
-        elif verify:
+        self.context.set_cipher_list(_CIPHERS)
+        self._by_subject: dict[bytes, list[tuple[crypto.X509, Certificate]]] = {}
+        store = self.context.get_cert_store()
+        assert store is not None
+        # As in Go, an intermediate in the bundle is trusted without its root.
+        store.set_flags(crypto.X509StoreFlags.PARTIAL_CHAIN)
+        for authority in ca.certificates() if ca else []:
+            store.add_cert(authority)
+            with suppress(ValueError):
+                fields = read_certificate(authority)
+                self._by_subject.setdefault(fields.subject, []).append((authority, fields))
+        if verify and (also_system or ca is None):
             self.context.set_default_verify_paths()
-        if cert is not None:
-            self.client_expiry = expiry_of(use_key_pair(self.context, cert, key or cert))
+        self.client_expiry = use_key_pair(self.context, cert, key or cert) if cert else None
+
+    def has_issuer_of(self, leaf: crypto.X509, issuer_name: bytes) -> bool:
+        """Go tries every CA with the issuer's name. OpenSSL tries one, and only if its key id matches.
+
+        They differ after a CA's certificate was renewed, or while a bundle holds an old CA and a new one.
+        """
+        for loaded, fields in self._by_subject.get(issuer_name, [])[:_MOST_ISSUERS_TRIED]:
+            with suppress(ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion):
+                signed = _converted(leaf)
+                signed.verify_directly_issued_by(_converted(loaded))
+                digest = signed.signature_hash_algorithm
+                is_strong = digest is None or digest.digest_size >= 32
+                if is_strong and not fields.constrains_names and _is_usable_root(loaded, fields):
+                    return True
+        return False
+
+
+def _is_usable_root(loaded: crypto.X509, fields: Certificate) -> bool:
+    store = crypto.X509Store()
+    store.set_flags(crypto.X509StoreFlags.PARTIAL_CHAIN)
+    store.add_cert(loaded)
+    try:
+        crypto.X509StoreContext(store, loaded).verify_certificate()
+    except crypto.X509StoreContextError:
+        return False
+    return _flaw_in(fields, is_issuer=True) is None
+
+
+def _flaw_in(certificate: Certificate, is_issuer: bool) -> tuple[str, Cause] | None:
+    """Go's rules, where OpenSSL's differ."""
+    if not certificate.may_serve:
+        return ("is not meant for a server", Cause.WRONG_USAGE)
+    if is_issuer and not certificate.may_sign:
+        return _NOT_A_CA
+    return _UNKNOWN_EXTENSION if certificate.has_foreign_critical_extension else None
 
 
 @implementer(IOpenSSLClientConnectionCreator)
 class Handshake:
-    """One connection's handshake. The server must prove that it is one of ``names``.
+    """One connection's handshake. The server must prove that it is one of ``names`` or ``other_names``.
 
+    Only ``names`` are offered in SNI, which may make a server choose another certificate.
     Twisted's own creator accepts a trusted certificate that has no usable subjectAltName.
     """
 
-    def __init__(self, tls: ClientTls, names: Sequence[str]) -> None:
+    def __init__(
+        self, tls: ClientTls, names: Sequence[str], other_names: Sequence[str] = (), alpn: bytes = b""
+    ) -> None:
         self._tls = tls
-        self._names = [name.rstrip(".") for name in names]
-        self.certificate: x509.Certificate | None = None
-        self.refusal: Fault | None = None
+        self._names = [*names, *other_names]
+        self._server_name = next((name.rstrip(".") for name in names if as_ip(name) is None), None)
+        self._alpn = alpn
         self._alert: int | None = None
+        self.certificate: Certificate | None = None
+        self.refusal: Fault | None = None
 
-    def clientConnectionForTLS(self, protocol: object) -> SSL.Connection:
-        connection = SSL.Connection(self._tls.context)
-        if server_name := next((name for name in self._names if as_ip(name) is None), None):
-            connection.set_tlsext_host_name(server_name.encode())
+    def clientConnectionForTLS(self, protocol: object, sock: Any = None) -> SSL.Connection:
+        connection = SSL.Connection(self._tls.context, sock)
+        if self._server_name:
+            connection.set_tlsext_host_name(self._server_name.encode())
+        if self._alpn:
+            connection.set_alpn_protos([self._alpn])
         connection.set_verify(SSL.VERIFY_PEER, self._verify)
         connection.set_info_callback(self._note_alert)
         return connection
@@ -120,50 +202,37 @@ class Handshake:
         if where == SSL.SSL_CB_READ_ALERT:
             self._alert = alert & 0xFF
 
-    def _verify(self, _: SSL.Connection, cert: crypto.X509, code: int, depth: int, trusted: int) -> bool:
-        if depth == 0:
-            with suppress(ValueError, x509.InvalidVersion):
-                self.certificate = cert.to_cryptography()
-        if not self._tls.verify:
+    def _verify(self, _: SSL.Connection, loaded: crypto.X509, code: int, depth: int, trusted: int) -> bool:
+        flaw: tuple[str, Cause] | None
+        try:
+            certificate = read_certificate(loaded)
+        except ValueError as error:
+            flaw = (f"cannot be parsed: {printable(str(error), 80)}", Cause.BAD_CERTIFICATE)
+        else:
+            if depth == 0:
+                self.certificate = certificate
+            flaw = _flaw_in(certificate, is_issuer=depth > 0)
+            # OpenSSL's idea of purpose takes in nsCertType and keyUsage, which Go ignores.
+            excused = trusted or code == _WRONG_PURPOSE
+            if depth == 0 and code in _NO_ISSUER:
+                excused = self._tls.has_issuer_of(loaded, certificate.issuer)
+            if not excused:
+                flaw = _VERIFY_ERRORS.get(code, _MALFORMED)
+            if depth == 0:
+                flaw = flaw or self._wrong_name(certificate)
+        if flaw is None or not self._tls.verify:
             return True
-        if not trusted:
-            return self._refuse(*_VERIFY_ERRORS.get(code, (f"does not verify (OpenSSL error {code})", None)))
-        if depth > 0:
-            return True
-        if self.certificate is None:
-            return self._refuse("cannot be parsed", None)
-        if any(covers(self.certificate, name) for name in self._names):
-            return True
-        names = printable(", ".join(names_in(self.certificate)), 150) or "no name at all"
-        return self._refuse(f"is not for {self._names[0]}, but for {names}", Cause.WRONG_NAME)
-
-    def _refuse(self, why: str, cause: Cause | None) -> bool:
-        self.refusal = Fault(Outcome.ERROR, f"its certificate {why}", cause)
+        why, cause = flaw
+        whose = "its CA's" if depth > 0 and cause is not Cause.UNTRUSTED else "its"
+        cause = Cause.EXPIRED_CA if depth > 0 and cause is Cause.EXPIRED else cause
+        self.refusal = Fault(Outcome.ERROR, f"{whose} certificate {why}", cause)
         return False
 
-
-def covers(certificate: x509.Certificate, host: str) -> bool:
-    verify = verify_certificate_hostname if as_ip(host) is None else verify_certificate_ip_address
-    try:
-        verify(certificate, host)
-    except (VerificationError, CertificateError, ValueError, x509.DuplicateExtension):
-        return False
-    return True
-
-
-def names_in(certificate: x509.Certificate) -> list[str]:
-    try:
-        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-    except (x509.ExtensionNotFound, x509.DuplicateExtension, ValueError):
-        return []
-    return [
-        *(f"DNS:{name}" for name in names.get_values_for_type(x509.DNSName)),
-        *(f"IP:{ip}" for ip in names.get_values_for_type(x509.IPAddress)),
-    ]
-
-
-def expiry_of(certificate: x509.Certificate) -> float:
-    return certificate.not_valid_after_utc.timestamp()
+    def _wrong_name(self, certificate: Certificate) -> tuple[str, Cause] | None:
+        if any(map(certificate.covers, self._names)):
+            return None
+        names = printable(", ".join(certificate.names), 150) or "no name at all"
+        return (f"is not for {self._names[0]}, but for {names}", Cause.WRONG_NAME)
 
 
 def describe_tls_error(error: BaseException) -> str:

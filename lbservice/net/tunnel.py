@@ -13,8 +13,11 @@ from lbservice.base.address import Address, as_ip, parse_address
 from lbservice.base.errors import BadInput, blaming
 from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.base.text import printable
+from lbservice.net.tls import ClientTls
 
-_DEFAULT_PORTS = {"http": 80, "socks5": 1080, "socks5h": 1080}
+_DEFAULT_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
+# As in Go, a proxy from the environment is never used for these.
+_LOOPBACK = ("localhost", "127.0.0.0/8", "::1")
 _LONGEST_REPLY = 8192
 _SOCKS_REPLIES = {
     1: "general failure",
@@ -42,15 +45,17 @@ class OutboundProxy:
     user: str = ""
     password: str = field(default="", repr=False)
     bypass: tuple[str, ...] = ()
+    # For an https:// proxy, once the credentials are loaded.
+    tls: ClientTls | None = field(default=None, compare=False)
 
     def applies_to(self, target: Address) -> bool:
         return not any(_matches(pattern, target) for pattern in self.bypass)
 
-    def failure(self, cause: str) -> Fault:
-        return Fault(Outcome.ERROR, f"the proxy {self.address} failed, not the server: {cause}", Cause.PROXY)
+    def failure(self, why: str, cause: Cause = Cause.PROXY) -> Fault:
+        return Fault(Outcome.ERROR, f"the proxy {self.address} failed, not the server: {why}", cause)
 
     async def open_tunnel(self, wire: Wire, target: Address) -> None:
-        await (self._connect if self.scheme == "http" else self._socks)(wire, target)
+        await (self._socks if self.scheme == "socks5" else self._connect)(wire, target)
 
     def _unreachable(self, cause: str, refused: bool) -> Fault:
         outcome = Outcome.REFUSED if refused else Outcome.ERROR
@@ -126,7 +131,7 @@ def parse_proxy_url(text: str, bypass: tuple[str, ...] = ()) -> OutboundProxy:
         address = parse_address(url.netloc.rpartition("@")[2], default_port=port if "://" in text else None)
     except (ValueError, KeyError, BadInput):
         raise BadInput(
-            'not a proxy URL; write http://host:port, socks5://host:port or "environment"'
+            'not a proxy URL; write http(s)://host:port, socks5://host:port or "environment"'
         ) from None
     user, password = unquote(url.username or ""), unquote(url.password or "")
     if max(len(user.encode()), len(password.encode())) > 255:
@@ -140,4 +145,4 @@ def proxy_from_environment(environment: Mapping[str, str]) -> OutboundProxy | No
     if not url.strip():
         return None
     with blaming("HTTPS_PROXY"):
-        return parse_proxy_url(url, tuple(bypass.lower().replace(",", " ").split()))
+        return parse_proxy_url(url, (*_LOOPBACK, *bypass.lower().replace(",", " ").split()))

@@ -1,15 +1,21 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
+from twisted.internet.defer import maybeDeferred
 
 from lbservice.base.address import Address
-from lbservice.base.errors import BadInput
+from lbservice.base.errors import BadInput, ReadFailed
+from lbservice.base.log import Log
+from lbservice.config.credential_watch import CredentialWatch
 from lbservice.config.credentials import load_credentials
+from lbservice.config.files import read_file
 from lbservice.config.kubeconfig import parse_kubeconfig
 from lbservice.config.settings import CheckSettings, PoolSettings
 from tests.support.kubeconfigs import write_kubeconfig
+from tests.support.world import FakeClock
 
 TEXT = """\
 apiVersion: v1
@@ -90,6 +96,61 @@ def test_mistakes_name_their_cause_and_no_secret(old, new, message):
     with pytest.raises(BadInput) as caught:
         parse(TEXT.replace(old, new))
     assert message in str(caught.value) and "0123" not in str(caught.value)
+
+
+@pytest.mark.parametrize("own", ["token_file", "cert"])
+def test_a_plugin_is_no_obstacle_beside_credentials_of_our_own(own, tmp_path, pki):
+    path = write_kubeconfig(tmp_path / "k", "a:1", pki.ca, token="unused")
+    path.write_text(path.read_text().replace("token: unused", "exec: {command: aws}"))
+    (token := tmp_path / "token").write_text("ours")
+    check = CheckSettings("https", **{own: token if own == "token_file" else pki.issue("me")})
+    access = load_credentials(PoolSettings("api", kubeconfig=path, check=check)).access
+    assert access.token == "ours" if own == "token_file" else access.tls.client_expiry
+
+
+@pytest.mark.parametrize(
+    ("tail", "prefix"), [("", ""), ("/", ""), ("/k8s/c-1/", "/k8s/c-1"), ("/a b?x=/y", "/a%20b")]
+)
+def test_the_path_of_the_servers_url_is_kept(tail, prefix):
+    assert parse(TEXT.replace("192.0.2.1:6443", f"192.0.2.1:6443{tail}")).path_prefix == prefix
+
+
+@pytest.mark.parametrize("setting", [None, True, False])
+def test_a_proxy_url_is_used_when_asked_for_and_never_ignored_in_silence(setting, tmp_path, pki):
+    path = write_kubeconfig(tmp_path / "k", "a:1", pki.ca, proxy_url="socks5://me:secret@p:1")
+    pool = PoolSettings("api", kubeconfig=path, uses_proxy_url=setting, check=CheckSettings("https"))
+    credentials = load_credentials(pool)
+    assert (credentials.proxy and credentials.proxy.address) == (Address("p", 1) if setting else None)
+    said = " ".join(credentials.warnings)
+    assert ('pools.api.proxy = "kubeconfig"' in said) == (setting is None) and "secret" not in said
+
+
+def test_aliases_within_the_limits_work():
+    typed = TEXT.replace("preferences: {}", "preferences: {a: &url 'https://192.0.2.1:6443'}")
+    assert parse(typed.replace("server: https://192.0.2.1:6443", "server: *url")) == parse(TEXT)
+
+
+def test_a_broken_kubeconfig_is_read_once_and_again_when_it_changes(tmp_path, pki, monkeypatch):
+    path = write_kubeconfig(tmp_path / "k", "a:1", pki.ca)
+    pool, clock, changes, reads = PoolSettings("api", kubeconfig=path), FakeClock(), [], []
+    watch = CredentialWatch(clock, SimpleNamespace(run=maybeDeferred), Log(), changes.append)
+    watch.follow(pool, load_credentials(pool))
+    errors = [ReadFailed("too many open files")]
+
+    def counted(*arguments):
+        reads.append(arguments)
+        if errors:
+            raise errors.pop()
+        return read_file(*arguments)
+
+    monkeypatch.setattr("lbservice.config.credentials.read_file", counted)
+    path.write_text("clusters: [")
+    clock.advance(60)
+    assert len(reads) == 2 and "not valid YAML" in watch.problem
+    write_kubeconfig(path, "b:1", pki.ca)
+    clock.advance(60)
+    assert (len(reads), watch.problem) == (3, None)
+    assert [change.kubeconfig_server for change in changes] == [Address("b", 1)]
 
 
 def test_a_token_is_held_back_from_unverified_servers(tmp_path, pki):

@@ -17,7 +17,7 @@ from lbservice.config import load, pools, values
 from lbservice.config.fields import Fields, parse_json
 from lbservice.config.files import decode_text
 from lbservice.config.kubeconfig import parse_kubeconfig
-from lbservice.discovery.etcd import servers_in_members
+from lbservice.discovery.etcd import servers_in_members, servers_in_message
 from lbservice.discovery.file import parse_server_file
 from lbservice.discovery.kubernetes import servers_in_endpoints, servers_in_slice
 from lbservice.fleet.orders import parse_order
@@ -156,7 +156,7 @@ def test_no_proxy_exempts_what_it_names_whatever_stands_beside_it(target, noise)
 def answers_naming(host, port):
     """Well-formed answers, each with its parser."""
     ports = [{"name": "metrics", "port": 9}, {"name": "https", "port": port}]
-    endpoint = {"addresses": [host], "conditions": {"ready": True}}
+    endpoint = {"addresses": [host, "192.0.2.9"], "conditions": {"ready": True}}
     member = {"name": "a", "isLearner": False, "clientURLs": [f"https://{Address(host, port)}"]}
     return [
         (servers_in_endpoints, {"subsets": [{"addresses": [{"ip": host}], "ports": ports}]}),
@@ -182,6 +182,12 @@ def test_an_answer_to_discovery_gives_its_address_and_a_spoilt_one_only_bad_inpu
         for spoilt in with_each_part_replaced(answer, junk):
             with suppress(BadInput):
                 assert all(parse_address(str(server)) == server for server in read(spoilt))
+
+
+@thorough
+@given(st.binary(max_size=40), st.sampled_from([b"", b"\x12\x0c\x12\1a\x22\7", b"\x12\4"]))
+def test_any_protocol_buffer_is_read_or_refused(rest, start):
+    only_bad_input(servers_in_message, start + rest, "https")
 
 
 @given(st.integers(100, 599), st.binary(max_size=2000), words)

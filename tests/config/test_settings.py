@@ -101,7 +101,10 @@ def test_other_spellings_mean_the_same(typed, load):
         ("90", "nan", "not a duration"),
         ("90", "-1", "not a duration"),
         ("7000", "9180", "is taken by admin.listen"),
-        ("127.0.0.1:7000", ":7000", "has no host"),
+        ("a.example.net:6443", ":7000", "has no host"),
+        ("127.0.0.1:7000", "7000", "has no host"),
+        ("drain_timeout = 90", 'proxy = "kubeconfig"', "needs pools.api.kubeconfig"),
+        ('state_dir = "state"', 'monitor.listen = "*:7000"', "is taken by monitor.listen"),
         ("insecure = true", 'token_file = "t"', "a token goes only to a verified server"),
         ("insecure = true", 'type = "tcp"', "asks for no path"),
         ("drain_timeout = 90", 'POLICY = "spread"', "given twice"),
@@ -129,6 +132,50 @@ def test_mistakes_name_their_cause(old, new, message, load):
 def test_limits_are_enforced(content, limit, load):
     with pytest.raises(BadInput, match=limit):
         load(content)
+
+
+@pytest.mark.parametrize("typed", ["*:8443", ":8443", " * : 8443"])
+def test_haproxys_forms_of_a_listener_mean_every_address(typed, load):
+    assert load(CLEAN.replace("127.0.0.1:7000", typed)).pools["api"].listen == (Address("0.0.0.0", 8443),)
+
+
+@pytest.mark.parametrize(
+    ("key", "hint"),
+    [
+        ("weight", "; there are no weights; see policy and prefer"),
+        ("maxconn", "; use max_connections"),
+        ("Timeout_Client", "; use idle_timeout"),
+        ("check.inter", "; use check.interval"),
+        ("rise", "; it belongs in [pools.NAME.check]"),
+        ("server", '; did you mean "servers"?'),
+        ("check.pth", '; did you mean "path"?'),
+        ("colour", ""),
+        ("description", ""),
+    ],
+)
+def test_a_hint_for_an_unknown_key_is_apt_or_absent(key, hint, load):
+    with pytest.raises(BadInput) as caught:
+        load(CLEAN.replace("drain_timeout", key).partition("[pools.api.check]")[0])
+    assert str(caught.value).endswith(f'unknown key "{key.removeprefix("check.")}"{hint}')
+
+
+def test_the_monitor_port_is_off_unless_set_and_its_flag_wins(load, tmp_path):
+    assert load(CLEAN).monitor is None
+    assert load(f'monitor.listen = "0.0.0.0:9181"\n{CLEAN}').monitor == Address("0.0.0.0", 9181)
+    for typed, expected in ((":1", Address("0.0.0.0", 1)), ("off", None)):
+        loader = SettingsLoader(tmp_path / "lbservice.toml", tmp_path, overrides={"--monitor": typed})
+        assert loader.load({}).monitor == expected
+
+
+def test_the_environments_proxy_is_never_for_loopback_but_a_named_one_is(load):
+    targets = [Address(host, 1) for host in ("127.0.0.1", "127.9.9.9", "::1", "localhost", "192.0.2.1")]
+    for setting, expected in (("environment", [False] * 4 + [True]), ("https://p", [True] * 5)):
+        pool = load(f"pools.api = {{servers = 'a:1', proxy = '{setting}'}}", HTTPS_PROXY="https://p").pools[
+            "api"
+        ]
+        assert (
+            pool.proxy.address == Address("p", 443) and list(map(pool.proxy.applies_to, targets)) == expected
+        )
 
 
 def test_the_state_folder_comes_from_the_environment(load):

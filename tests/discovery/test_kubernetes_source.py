@@ -171,6 +171,12 @@ def test_a_typo_in_the_fleets_config_map_lifts_no_drain(api, follow, make_server
     service.wait_good(other)
 
 
+def test_a_path_in_the_kubeconfigs_url_goes_before_checks_and_discovery(api, follow):
+    api.routes = {f"/k8s/c-1{path}": route for path, route in (api.routes | {"/readyz": (200, "ok")}).items()}
+    follow(f"{api}/k8s/c-1/").wait_good(api)
+    assert len(api.seen("/k8s/c-1/")) == len(api.seen("/"))
+
+
 @pytest.fixture
 def asker(api, pki, cleanup):
     pool = PoolSettings("api", check=CheckSettings("https", ca=pki.ca))
@@ -179,6 +185,23 @@ def asker(api, pki, cleanup):
     asker = Asker(reactor, network)
     cleanup.callback(asker.close)
     return asker
+
+
+@pytest.mark.parametrize(
+    ("status", "is_working", "returned"),
+    [(201, False, True), (409, True, True), (409, False, False), (429, True, False), (500, True, False)],
+)
+@pytest_twisted.ensureDeferred
+async def test_a_write_believes_a_refusal_only_from_a_working_server(
+    status, is_working, returned, api, asker, monkeypatch
+):
+    api.routes["/thing"] = (status, "{}")
+    monkeypatch.setattr(Network, "is_working", lambda self, address: is_working)
+    try:
+        assert (await asker.send("POST", "/thing", b"{}", "text/x")).status == status and returned
+    except Fault:
+        assert not returned
+    assert api.seen("/thing")[0][1]["Content-Type"] == "text/x"
 
 
 @pytest_twisted.ensureDeferred

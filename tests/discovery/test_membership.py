@@ -3,6 +3,8 @@
 import json
 from dataclasses import replace
 
+import pytest
+
 from lbservice.base.address import Address
 from lbservice.base.clock import WallClock
 from lbservice.discovery.membership import Membership, Seed
@@ -70,6 +72,16 @@ def test_the_saved_list_lasts_until_the_settings_change_and_does_not_return():
     node.discover(B, C)
     assert node.restart().listed == [B, C]
     assert node.restart(replace(DISCOVERING, default=D)).listed == [A]
+    assert node.restart().listed == [A]
+
+
+@pytest.mark.parametrize("kind", [None, "dns"])
+@pytest.mark.parametrize("by_reload", [True, False])
+def test_a_saved_list_goes_with_the_discovery_that_found_it(kind, by_reload):
+    node = Node()
+    node.discover(B, C)
+    (node.members.configure if by_reload else node.restart)(replace(DISCOVERING, discovery=kind))
+    assert (node.members.listed, node.members.kept) == ([A], [])
     assert node.restart().listed == [A]
 
 

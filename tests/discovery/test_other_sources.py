@@ -34,6 +34,21 @@ def test_a_list_file_names_its_bad_line():
     assert parse_server_file("a\nb:2 # why", "list", port=1).servers == (Address("a", 1), Address("b", 2))
 
 
+def test_the_port_setting_applies_to_k3ss_default_too():
+    saved = json.dumps({"ServerURL": "https://a:9345", "ServerAddresses": []})
+    assert parse_server_file(saved, "it", port=6443).default == Address("a", 6443)
+
+
+def test_a_broken_list_is_parsed_once(tmp_path, monkeypatch):
+    (path := tmp_path / "list").write_text("nonsense\n")
+    os.utime(path, (0, 0))
+    reader = FileReader(path, None)
+    for _ in range(2):
+        with pytest.raises(BadInput, match="has no port"):
+            reader.read([])
+        monkeypatch.setattr("lbservice.discovery.file.read_text", None)
+
+
 def test_a_half_written_file_is_never_taken_for_whole(tmp_path):
     path, known = tmp_path / "list", [Address("a", 6443), Address("b", 6443)]
     reader = FileReader(path, None)

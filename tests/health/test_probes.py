@@ -170,16 +170,17 @@ async def test_a_check_on_another_port_needs_the_traffic_port_too(make_server, p
     assert (await result(probe)).outcome is Outcome.REFUSED
 
 
+@pytest.mark.parametrize("path", ["/health", "/health?serializable=true", "/etcd/health"])
 @pytest.mark.parametrize("only_nospace", [True, False])
 @twisted_test
-async def test_a_nospace_alarm_alone_does_not_fail_etcd(only_nospace, make_server, probe_for):
+async def test_a_nospace_alarm_alone_does_not_fail_etcd(only_nospace, path, make_server, probe_for):
     def health(request):
-        well = only_nospace and "exclude=NOSPACE" in request.path
+        well = only_nospace and "exclude=NOSPACE" in request.path.partition("?")[2].split("&")
         request.reply(*((200, '{"health":"true"}') if well else (503, '{"health":"false"}')))
 
     server = make_server()
-    server.routes["/health"] = health
-    finding = await result(probe_for(server.address, path="/health"))
+    server.routes[path.partition("?")[0]] = health
+    finding = await result(probe_for(server.address, path=path))
     assert (finding.outcome is Outcome.PASSED, "NOSPACE" in (finding.warning or "")) == (
         only_nospace,
         only_nospace,

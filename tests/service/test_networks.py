@@ -43,11 +43,14 @@ def test_dials_checks_and_discovery_go_through_the_proxy(proxy, make_server, mak
     assert "secret" not in service.log + json.dumps(service.pool())
 
 
-def test_the_environments_proxy_obeys_no_proxy(proxy, make_server, make_service, pki):
-    far, near = make_server(), make_server(address=free_address("127.0.0.2"))
-    service = make_service({"servers": [far, near], "proxy": "environment", "check": {"ca": pki.ca, **QUICK}})
-    service.start(env={"HTTPS_PROXY": proxy[0], "NO_PROXY": "127.0.0.2/32"}).wait_good(far, near)
-    assert [server.requests[0][2][0] == "127.0.0.9" for server in (far, near)] == [True, False]
+def test_the_environments_proxy_obeys_no_proxy_and_leaves_loopback(
+    network, proxy, make_server, make_service, pki
+):
+    hosts = [network.add_host("10.99.0.1"), network.add_host("10.99.0.2"), "127.0.0.1"]
+    servers = [make_server(tls=pki.serving(pki.issue(host)), address=free_address(host)) for host in hosts]
+    service = make_service({"servers": servers, "proxy": "environment", "check": {"ca": pki.ca, **QUICK}})
+    service.start(env={"HTTPS_PROXY": proxy[0], "NO_PROXY": "10.99.0.2/32"}).wait_good(*servers)
+    assert [server.requests[0][2][0] == "127.0.0.9" for server in servers] == [True, False, False]
 
 
 @pytest.mark.parametrize(
