@@ -22,22 +22,21 @@ from twisted.application.service import Service
 from twisted.internet.defer import Deferred
 from twisted.logger import ILogObserver
 
-from lbservice.base.address import Address
 from lbservice.base.clock import Reactor, make_monotonic, sleep
 from lbservice.base.errors import UserError
 from lbservice.base.log import Log
 from lbservice.config.configuration import Configuration
 from lbservice.config.flags import Flags
-from lbservice.config.load import SettingsLoader
-from lbservice.proxy.listener import bound_address
 from lbservice.proxy.ports import Ports
 from lbservice.reporting.log_output import open_output, write_to
 from lbservice.reporting.log_writer import LogWriter
 from lbservice.service.balancer import Balancer
+from lbservice.service.process_login import Login, with_token
 from lbservice.service.systemd import Notifier, inherited_sockets
-from lbservice.store.folder import TOKEN_FILE, StateFolder
+from lbservice.store.folder import StateFolder
 
 if TYPE_CHECKING:
+    from lbservice.admin.monitor import MonitorSite
     from lbservice.admin.rendering import Renderer
     from lbservice.admin.site import AdminSite
 
@@ -62,9 +61,8 @@ def makeService(options: Options) -> Service:
     # SIGHUP would kill a process that is still starting, and so about to read the file anyway.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
-        return LoadBalancerService(options.source(), options.parent or {})
+        return LoadBalancerService(options)
     except UserError as error:
-        # A UsageError would bury the message under twistd's whole help.
         sys.exit(f"lbservice: {error}")
 
 
@@ -90,45 +88,43 @@ def _ignore_repeated_stop_signals() -> None:
 
 
 @cache
-def _load_admin_site() -> "tuple[type[AdminSite], Renderer]":
+def _load_sites() -> "tuple[type[AdminSite], type[MonitorSite], Renderer]":
     """Klein and Jinja take a third of the start, so the proxy does not wait for them."""
+    from lbservice.admin.monitor import MonitorSite
     from lbservice.admin.rendering import Renderer
     from lbservice.admin.site import AdminSite
 
-    return AdminSite, Renderer()
+    return AdminSite, MonitorSite, Renderer()
 
 
 class LoadBalancerService(Service):
-    def __init__(self, source: SettingsLoader, runner: Any) -> None:
-        """``runner`` holds the options of twistd or twist."""
-        self._source = source
-        self._configuration = Configuration.read(source)
-        settings = self._configuration.settings
-        self._site: AdminSite | None = None
+    def __init__(self, options: Options) -> None:
+        # The options of twistd or twist.
+        runner: Any = options.parent or {}
+        self._source = options.source()
+        configuration = Configuration.read(self._source)
+        settings, admin = configuration.settings, configuration.settings.admin
+        self._sites: list[AdminSite | MonitorSite] = []
         if runner.get("uid") is not None or runner.get("chroot"):
             # Python's own files may be out of reach afterwards.
-            _load_admin_site()
+            _load_sites()
             for encoding in ("idna", "punycode", "unicode_escape", "utf-8-sig", "utf-16", "latin-1", "ascii"):
                 codecs.lookup(encoding)
         self._folder = StateFolder(settings.state_dir, _future_owner(runner))
         self._folder.claim()
-        self._ports = Ports(inherited_sockets())
-        self._ports.bind_new(settings.pools)
-        self._admin_socket = self._ports.take(settings.admin.listen, settings.admin.listen_label)
-        self._own_token = None if settings.admin.token_file else self._folder.admin_token()
-        host, port = bound_address(self._admin_socket)
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        self._url = f"{'https' if settings.admin.cert else 'http'}://{Address(host, port)}"
-        self._token_file = settings.admin.token_file or self._folder.path / TOKEN_FILE
-        dashboard = settings.admin.public_url or self._url
-        self._how_to_log_in = f"The dashboard is at {dashboard}/ and its token is in {self._token_file}"
+        ports = self._ports = Ports(inherited_sockets())
+        ports.bind_new(settings.pools)
+        self._login = Login(self._folder, admin, ports.bind_site(admin.listen, admin.listen_label, "admin"))
+        if settings.monitor:
+            ports.bind_site(settings.monitor, settings.monitor_label, "monitor")
+        self._configuration = with_token(configuration, self._login.own_token(admin))
         if "fileLogObserverFactory" in runner:
             self._log_writer = LogWriter(settings.log, write_to(runner["logFile"]))
             runner["fileLogObserverFactory"] = lambda _: self._log_writer
         else:
             self._log_writer = LogWriter(settings.log, open_output(runner))
             if not runner.get("nodaemon", True):
-                print(self._how_to_log_in, flush=True)
+                print(self._login.describe(admin), flush=True)
 
     def setServiceParent(self, parent: Any) -> None:
         super().setServiceParent(parent)  # type: ignore[no-untyped-call]
@@ -141,36 +137,42 @@ class LoadBalancerService(Service):
         self._log_writer.start()
         self._notifier = Notifier(reactor)
         self._balancer = Balancer(
-            reactor, self._source, self._configuration, self._ports, self._folder, self._log_writer
+            reactor,
+            self._source,
+            self._configuration,
+            self._ports,
+            self._folder,
+            self._login,
+            self._log_writer,
         )
         self._balancer.start()
         admin = self._configuration.settings.admin
-        cert = str(admin.cert) if admin.cert else None
-        self._folder.write_contact({"url": self._url, "token_file": str(self._token_file), "cert": cert})
-        _log.info(self._how_to_log_in)
-        signal.signal(signal.SIGHUP, lambda *_: reactor.callFromThread(self._reload))
+        self._login.write_contact(admin)
+        _log.info(self._login.describe(admin))
+        signal.signal(signal.SIGHUP, lambda *_: reactor.callFromThread(self._balancer.reload_on_signal))
         reactor.callWhenRunning(_ignore_repeated_stop_signals)
         reactor.callWhenRunning(self._notifier.ready)
-        reactor.callLater(_ADMIN_DELAY, lambda: Deferred.fromCoroutine(self._start_admin_site()))
+        reactor.callLater(_ADMIN_DELAY, lambda: Deferred.fromCoroutine(self._start_sites()))
 
-    async def _start_admin_site(self) -> None:
-        """Its clients wait in the backlog until it has loaded."""
-        shared = self._balancer.shared
-        while self.running and self._site is None:
+    async def _start_sites(self) -> None:
+        """Their clients wait in the backlog until they have loaded."""
+        balancer, shared = self._balancer, self._balancer.shared
+        while self.running and not self._sites:
             try:
-                site, renderer = await shared.files.run(_load_admin_site)
+                admin_site, monitor_site, renderer = await shared.files.run(_load_sites)
                 if self.running:
-                    self._site = site(
-                        self._balancer, renderer, self._admin_socket, self._url, self._own_token
-                    )
+                    self._serve("admin", admin_site(balancer, renderer, url=self._login.url))
+                    if self._configuration.settings.monitor:
+                        self._serve("monitor", monitor_site(balancer))
             except (OSError, ImportError) as error:
                 _log.error(f"The admin site does not load, and will be tried again: {error}")
                 await sleep(shared.reactor, _ADMIN_RETRY)
         # What is loaded by now stays for good, and every collection would walk through it again.
         gc.freeze()
 
-    def _reload(self) -> None:
-        Deferred.fromCoroutine(self._balancer.reload("SIGHUP")).addErrback(lambda f: f.trap(UserError))
+    def _serve(self, name: str, site: "AdminSite | MonitorSite") -> None:
+        self._sites.append(site)
+        self._balancer.ports.serve_site(name, self._balancer.shared.reactor, site.factory)
 
     def stopService(self) -> Deferred[None]:
         super().stopService()  # type: ignore[no-untyped-call]
@@ -187,8 +189,9 @@ class LoadBalancerService(Service):
         _log.info("Stopping")
         try:
             await self._balancer.stop()
-            if self._site is not None:
-                self._site.stop()
+            self._balancer.ports.stop_sites()
+            for site in self._sites:
+                site.stop()
             _log.info("Stopped")
         finally:
             self._notifier.stop()

@@ -45,7 +45,7 @@ _POOL_FLAGS = {
     "token-file": "check.token_file",
     "insecure": "check.insecure",
 }
-_OVERRIDES = ("admin", "state-dir", "relay", "log-level", "log-format", "log-connections")
+_OVERRIDES = ("admin", "monitor", "state-dir", "relay", "log-level", "log-format", "log-connections")
 
 
 class Flags(usage.Options):
@@ -65,6 +65,12 @@ class Flags(usage.Options):
         ("key", None, None, "Its key, if that is in another file."),
         ("token-file", None, None, "A bearer token for checks. Needs --ca."),
         ("admin", None, None, "Where the admin site listens [default: 127.0.0.1:9180]."),
+        (
+            "monitor",
+            None,
+            None,
+            "A port with only /metrics, /healthz and /readyz, and no token [default: off].",
+        ),
         ("state-dir", None, None, "The folder for the history, drains and the admin token."),
         ("relay", None, None, "auto (the default), fast or plain."),
         ("log-level", None, None, "debug, info (the default), warning or error."),

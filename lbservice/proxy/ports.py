@@ -1,23 +1,26 @@
-"""The pools' listening ports, which a reload may add, remove or move between pools."""
+"""The listening ports: the pools', which a reload may add, remove or move, and the web sites'."""
 
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from lbservice.base.address import Address
+from lbservice.base.clock import Reactor
 from lbservice.base.errors import BadInput
 from lbservice.config.load import overlap
 from lbservice.config.settings import PoolSettings
 from lbservice.net.poller import Poller
+from lbservice.net.sockets import Socket
 from lbservice.proxy.factory import ProxyFactory
-from lbservice.proxy.listener import Listener, bind, bound_address, prepare
+from lbservice.proxy.listener import Listener, bind, bound_address, listen_with_transports, prepare
 
 
 class _Key(NamedTuple):
     address: Address
-    # Port 0 is a different port for each pool that asks for it.
-    pool: str
+    # Port 0 is a different port for each pool or site that asks for it.
+    owner: str
 
 
 @dataclass(slots=True)
@@ -32,8 +35,8 @@ class _Port:
             self.listener = None
 
 
-def _key(address: Address, pool: str) -> _Key:
-    return _Key(address, "" if address.port else pool)
+def _key(address: Address, owner: str) -> _Key:
+    return _Key(address, "" if address.port else owner)
 
 
 def _keys(pools: Mapping[str, PoolSettings]) -> set[_Key]:
@@ -43,18 +46,19 @@ def _keys(pools: Mapping[str, PoolSettings]) -> set[_Key]:
 class Ports:
     def __init__(self, from_systemd: Iterable[socket.socket] = ()) -> None:
         self._ports: dict[_Key, _Port] = {}
+        self._sites: dict[str, _Port] = {}
+        self._site_keys: dict[str, _Key] = {}
+        self._start_site: dict[str, Callable[[], Listener]] = {}
+        self._pauses = 0
         for sock in from_systemd:
             prepare(sock)
             self._ports[_key(bound_address(sock), "")] = _Port(sock, from_systemd=True)
 
-    def take(self, address: Address, setting: str) -> socket.socket:
-        """A socket that is the caller's for good: systemd's if it passed one, else a new one."""
-        port = self._ports.pop(_key(address, ""), None)
-        return port.sock if port else bind(address, setting)
+    # The pools
 
     @property
     def unused(self) -> list[Address]:
-        return [key.address for key, port in self._ports.items() if port.listener is None]
+        return [key.address for key, port in self._ports.items() if port.from_systemd and not port.listener]
 
     def addresses_of(self, pool: PoolSettings) -> list[Address]:
         return [bound_address(self._ports[_key(address, pool.name)].sock) for address in pool.listen]
@@ -81,15 +85,38 @@ class Ports:
         return bool(blocking)
 
     def serve(self, pool: PoolSettings, factory: ProxyFactory, poller: Poller) -> None:
+        def on_client(sock: Socket, peer: Any) -> None:
+            factory.buildProtocol(peer).makeConnection(sock)
+
         for address in pool.listen:
             port = self._ports[_key(address, pool.name)]
             port.stop_accepting()
-            port.listener = Listener(
-                poller, port.sock, lambda sock, peer: factory.buildProtocol(peer).makeConnection(sock)
-            )
+            port.listener = Listener(poller, port.sock, on_client)
 
     def keep_only(self, pools: Mapping[str, PoolSettings]) -> None:
         self._close(self._ports.keys() - _keys(pools))
+
+    # The sites
+
+    def bind_site(self, address: Address, setting: str, site: str) -> Address:
+        """Returns the address with its real port. Clients wait in the backlog until ``serve_site``."""
+        key = self._site_keys[site] = _key(address, f"{site} site")
+        self._sites[site] = self._ports.pop(key) if key in self._ports else _Port(bind(address, setting))
+        return bound_address(self._sites[site].sock)
+
+    def serve_site(self, site: str, reactor: Reactor, factory: Any) -> None:
+        self._start_site[site] = partial(listen_with_transports, reactor, self._sites[site].sock, factory)
+        self._resume_sites()
+
+    def stop_sites(self) -> None:
+        self._pauses += 1
+        for port in self._sites.values():
+            port.stop_accepting()
+
+    def _resume_sites(self) -> None:
+        if not self._pauses:
+            for site, start in self._start_site.items():
+                self._sites[site].listener = self._sites[site].listener or start()
 
     def _close(self, keys: Iterable[_Key]) -> None:
         for key in keys:

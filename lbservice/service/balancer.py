@@ -2,10 +2,12 @@
 
 import socket
 import sys
-from contextlib import ExitStack
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
-from twisted.internet.defer import DeferredLock
+from twisted.internet.defer import Deferred, DeferredLock
 
 from lbservice.base.clock import Reactor, StallDetector, WallClock, sleep, within
 from lbservice.base.errors import BadInput, NotFound, Refused, Unavailable, UserError
@@ -23,7 +25,8 @@ from lbservice.proxy.ports import Ports
 from lbservice.proxy.relay import Relay
 from lbservice.reporting.log_writer import LogWriter
 from lbservice.service.pool import Pool, ProcessResources
-from lbservice.store.folder import DATABASE_FILE, StateFolder
+from lbservice.service.process_login import Login, with_token
+from lbservice.store.folder import DATABASE_FILE, FolderInUse, StateFolder
 from lbservice.store.history import History
 from lbservice.store.store import Store
 
@@ -31,8 +34,14 @@ if sys.platform == "linux":
     from lbservice.proxy.fast_relay import FastRelay
 
 _READ_TIMEOUT = 10.0
+# Signals that come this close together make one reload.
+_SIGNAL_BURST = 0.1
 
 _log = Log()
+
+
+def uses_fast_relay(settings: Settings) -> bool:
+    return settings.relay != "plain" and sys.platform == "linux"
 
 
 class Balancer:
@@ -43,6 +52,7 @@ class Balancer:
         configuration: Configuration,
         ports: Ports,
         folder: StateFolder,
+        login: Login,
         log_writer: LogWriter,
     ) -> None:
         """Reads the store, so call it before the reactor runs, and after any fork."""
@@ -53,13 +63,15 @@ class Balancer:
         self.reload_problem: str | None = None
         self.needs_restart: list[str] = []
         self.stopping = False
-        self._ports = ports
+        self.ports = ports
         self._log_writer = log_writer
+        self._login = login
         self._reload_lock = DeferredLock()
+        self._signalled = False
 
         relay: Relay = PlainRelay(reactor)
         poller: Poller = ReactorPoller(reactor)
-        if configuration.settings.relay != "plain" and sys.platform == "linux":
+        if uses_fast_relay(configuration.settings):
             relay = poller = FastRelay(reactor)
         wall, lookups = WallClock(reactor), Workers(reactor, "lookups", 8)
         store = Store(reactor, wall, Workers(reactor, "store", 1), folder.path / DATABASE_FILE)
@@ -89,7 +101,7 @@ class Balancer:
             warnings.append(f"a change to {', '.join(self.needs_restart)} takes effect only after a restart")
         if not self.stopping:
             warnings += [
-                f"systemd passed a socket on {a}, but no pool listens there" for a in self._ports.unused
+                f"systemd passed a socket on {a}, but no pool listens there" for a in self.ports.unused
             ]
         return warnings
 
@@ -104,13 +116,15 @@ class Balancer:
     def start(self) -> None:
         self.shared.stalls.start()
         self._configure_pools()
+        self.ports.keep_only(self.configuration.settings.pools)
         for warning in self.warnings:
             if warning not in self.shared.store.warnings:
                 _log.warning(warning)
 
-    async def reload(self, actor: str) -> None:
-        """Applies the whole file or none of it. Callers must not cancel it."""
+    async def reload(self, actor: str) -> Any:
+        """Applies the whole file or none of it, and says whether anything changed. Do not cancel it."""
         async with self._reload_lock:
+            self._signalled, before = False, self.configuration
             try:
                 await self._reload()
             except UserError as error:
@@ -118,15 +132,36 @@ class Balancer:
                     self.reload_problem = str(error)
                 _log.error(f"Reload by {actor} changed nothing: {error}")
                 raise
+            finally:
+                await self._renew_login()
             self.reload_problem = None
             _log.info(f"Reloaded {self.source.file} by {actor}")
             if self.needs_restart:
                 _log.warning(f"A change to {', '.join(self.needs_restart)} takes effect only after a restart")
+            return self.configuration != before
+
+    def reload_on_signal(self) -> None:
+        """A reload that has yet to read the file serves every signal that comes until it does."""
+
+        async def reload() -> None:
+            await sleep(self.shared.reactor, _SIGNAL_BURST)
+            with suppress(UserError):
+                await self.reload("SIGHUP")
+
+        if not self._signalled:
+            self._signalled = True
+            Deferred.fromCoroutine(reload())
+
+    @asynccontextmanager
+    async def no_changes(self) -> AsyncIterator[None]:
+        """Waits for the reload and the operators' changes that are under way, and holds back new ones."""
+        async with self._reload_lock, self._pools_locked():
+            yield
 
     async def stop(self) -> None:
         self.stopping = True
         reactor = self.shared.reactor
-        self._ports.keep_only({})
+        self.ports.keep_only({})
         deadline = reactor.seconds() + self.configuration.settings.stop_grace
         while reactor.seconds() < deadline and any(pool.factory.clients for pool in self.pools.values()):
             await sleep(reactor, 0.02)
@@ -144,34 +179,56 @@ class Balancer:
             new = await within(self.shared.reactor, _READ_TIMEOUT, reading)
         except TimeoutError:
             raise Unavailable(f"reading {self.source.file} takes too long") from None
+        async with self._pools_locked():
+            self._switch_to(new)
+
+    @asynccontextmanager
+    async def _pools_locked(self) -> AsyncIterator[None]:
         with ExitStack() as locks:
             for pool in list(self.pools.values()):
                 await pool.change_lock.acquire()
                 locks.callback(pool.change_lock.release)
-            self._switch_to(new)
+            yield
+
+    async def _renew_login(self) -> None:
+        """A full disk may have room again, or the settings may no longer name a token."""
+        admin = self.configuration.settings.admin
+
+        def renew() -> str | None:
+            if self.folder.lock is None:
+                self.folder.claim()
+            self._login.write_contact(admin)
+            return self._login.own_token(admin)
+
+        with suppress(TimeoutError, FolderInUse):
+            token = await within(self.shared.reactor, _READ_TIMEOUT, self.shared.files.run(renew))
+            self.configuration = with_token(self.configuration, token)
 
     def _switch_to(self, new: Configuration) -> None:
         old, wanted = self.configuration.settings, new.settings
         if self.stopping:
             raise Unavailable("the service is stopping")
-        made_way = self._ports.make_way_for(wanted.pools)
+        made_way = self.ports.make_way_for(wanted.pools)
         try:
-            self._ports.bind_new(wanted.pools)
+            self.ports.bind_new(wanted.pools)
         except BadInput:
             if made_way:
-                self._ports.bind_new(old.pools)
+                self.ports.bind_new(old.pools)
                 for pool in self.pools.values():
-                    self._ports.serve(pool.settings, pool.factory, self.shared.poller)
+                    self.ports.serve(pool.settings, pool.factory, self.shared.poller)
             raise
         self.needs_restart = _fixed_at_start(old, wanted)
-        settings = replace(wanted, state_dir=old.state_dir, relay=old.relay)
-        secrets = new.admin_secrets
+        settings = replace(wanted, state_dir=old.state_dir, relay=old.relay, monitor=old.monitor)
+        # The token in force stands until there is another, so that a reload never locks everyone out.
+        secrets = replace(
+            new.admin_secrets, token=new.admin_secrets.token or self.configuration.admin_secrets.token
+        )
         if (old.admin.listen, bool(old.admin.cert)) != (wanted.admin.listen, bool(wanted.admin.cert)):
             settings, secrets = replace(settings, admin=old.admin), self.configuration.admin_secrets
         self.configuration = Configuration(settings, new.credentials, secrets)
         retired = [pool for name, pool in self.pools.items() if name not in wanted.pools]
         self._configure_pools()
-        self._ports.keep_only(wanted.pools)
+        self.ports.keep_only(wanted.pools)
         for pool in retired:
             pool.stop("a reload removed its pool")
             pool.log.info(f"Stopped load balancer {pool.name}")
@@ -182,15 +239,16 @@ class Balancer:
         self.pools = {name: self.pools.get(name) or Pool(self.shared, name) for name in settings.pools}
         for name, pool in self.pools.items():
             wanted = settings.pools[name]
-            pool.configure(wanted, self.configuration.credentials[name], self._ports.addresses_of(wanted))
+            pool.configure(wanted, self.configuration.credentials[name], self.ports.addresses_of(wanted))
             pool.log_connections(settings.log.connections)
-            self._ports.serve(wanted, pool.factory, self.shared.poller)
+            self.ports.serve(wanted, pool.factory, self.shared.poller)
 
 
 def _fixed_at_start(old: Settings, new: Settings) -> list[str]:
     differences = {
         "state_dir": old.state_dir != new.state_dir,
         "relay": old.relay != new.relay,
+        "monitor.listen": old.monitor != new.monitor,
         "admin.listen": old.admin.listen != new.admin.listen,
         "admin.cert": bool(old.admin.cert) != bool(new.admin.cert),
     }

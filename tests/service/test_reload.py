@@ -3,12 +3,15 @@
 import shutil
 import signal
 import socket
+import time
+from pathlib import Path
 
 import pytest
 
+from tests.support import needs
 from tests.support.pki import Pki
 from tests.support.servers import free_address
-from tests.support.service import QUICK
+from tests.support.service import QUICK, TWISTD
 
 
 def test_a_reload_touches_only_what_it_concerns(balance, make_server, hold):
@@ -109,3 +112,55 @@ def test_rotated_credentials_are_used_and_broken_ones_are_not(balance, make_serv
     shutil.copy(Pki(tmp_path / "other").issue("stranger"), current)
     service.wait_state(server, "FAILED")
     assert service.pool()["warnings"] == []
+
+
+def test_a_burst_of_signals_makes_few_reloads_and_the_last_file_wins(make_service, make_server):
+    a, b = make_server("a"), make_server("b")
+    service = make_service({"servers": [a]}).start()
+    service.settings["pools"]["api"]["servers"] = [b]
+    service.write_config()
+    began = time.monotonic()
+    for _ in range(200):
+        service.process.send_signal(signal.SIGHUP)
+        # Signals that are pending together count as one, which would hide a queue.
+        time.sleep(0.002)
+    service.wait_listed(b)
+    assert service.reload().status == 200
+    service.wait_log("by token")
+    assert service.log.count("by SIGHUP") <= 2 + (time.monotonic() - began) / 0.1
+
+
+def test_the_token_follows_the_settings_and_nobody_is_locked_out(make_service, make_server, tmp_path):
+    (chosen := tmp_path / "chosen").write_text("a-token-of-the-operators-choice")
+    service = make_service({"servers": [make_server()]}, admin={"token_file": chosen}).start()
+    del service.settings["admin"]["token_file"]
+    service.write_config()
+    assert service.request("POST", "/api/reload", token=chosen.read_text()).status == 200
+    assert service.request("POST", "/api/reload", token=chosen.read_text()).status == 401
+    assert service.command("reload").returncode == 0
+    service.settings["admin"]["token_file"] = chosen
+    assert [service.reload().status for _ in range(2)] == [200, 401]
+    assert service.command("reload").returncode == 0
+
+
+@pytest.mark.parametrize("room", ["size=64k", "nr_inodes=8"])
+def test_a_token_that_a_full_disk_kept_from_being_written_comes_with_a_signal(
+    room, make_service, make_server
+):
+    """With no inode left, not even the folder can be made. Flags leave no file to read again."""
+    needs.root("to mount a small disk")
+    service = make_service()
+    (disk := service.folder / "disk").mkdir()
+    fill = f"cat /dev/zero > {disk}/filler; touch {disk}/filler{{1..8}}"
+    script = f'mount -t tmpfs -o size=1m,{room} tmpfs {disk} && {{ {fill}; exec "$@"; }}'
+    flags = ["--server", make_server(), "--listen", service.listen, "--admin", service.admin]
+    runner = [needs.program("unshare"), "-m", "bash", "-c", script, "bash", *TWISTD]
+    service.start([*flags, "--state-dir", disk / "state"], runner=runner).wait_warning("nobody can log in")
+    seen_from_here = Path(f"/proc/{service.process.pid}/root{disk}")
+    for filler in seen_from_here.glob("filler*"):
+        filler.unlink()
+    service.process.send_signal(signal.SIGHUP)
+    service.wait(lambda: "log in" not in str(service.pool()["warnings"]))
+    service.state = seen_from_here / "state"
+    service.wait(lambda: service.post("/api/login-link").status == 200)
+    assert (service.state / "admin.json").exists()

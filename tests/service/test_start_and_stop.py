@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import needs
-from tests.support.servers import Repeating, ask_once, free_address
+from tests.support.servers import Client, Repeating, ask_once, free_address
 from tests.support.service import BIN, TWISTD, Service
 
 RUNNERS = {"twistd": TWISTD, "twist": [BIN / "twist", "lbservice"], "run": [BIN / "lbservice", "run"]}
@@ -132,6 +132,15 @@ def test_with_socket_activation_a_restart_refuses_no_client(relay, make_service,
             served = len(clients.results)
             service.start(**options).wait(lambda served=served: len(clients.results) > served + 5)
     assert not clients.errors
+
+
+def test_it_serves_the_monitor_port_and_ignores_sockets_passed_to_another_process(make_service, make_server):
+    monitor = free_address()
+    service = make_service({"servers": [make_server("a", tls=False)]})
+    service.start(
+        ["--config", service.config, "--monitor", monitor], env={"LISTEN_PID": "1", "LISTEN_FDS": "1"}
+    )
+    assert ask_once(service.listen) == "a" and Client(monitor).ask("/healthz")
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
