@@ -63,15 +63,17 @@ def parse_document(text: str) -> object:
     if re.match(r'\s*\{\s*"', text):
         check_json_structure(text)
         return parse_json(text, "it")
+    # YAML forbids tabs that an editor leaves at a line's end.
+    lines = "\n".join(line.rstrip() for line in text.split("\n"))
     try:
-        # YAML forbids tabs that an editor leaves at a line's end.
-        lines = "\n".join(line.rstrip() for line in text.split("\n"))
         check_yaml_structure(yaml.parse(lines, _Loader))
         documents = [document for document in yaml.load_all(lines, _Loader) if document]
     except yaml.MarkedYAMLError as error:
         # The error's own text quotes the line, which may hold a key.
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise BadInput(f"not valid YAML at line {line}: {printable(error.problem or '', 100)}") from None
+        line = error.problem_mark.line if error.problem_mark else 0
+        is_tabbed = any(row.lstrip(" ").startswith("\t") for row in lines.split("\n")[line : line + 1])
+        problem = f"not valid YAML at line {line + 1}: {printable(error.problem or '', 100)}"
+        raise BadInput(problem, "indent with spaces, not tabs" if is_tabbed else "") from None
     except (yaml.YAMLError, ValueError):
         raise BadInput("not valid YAML") from None
     if len(documents) != 1:

@@ -88,6 +88,7 @@ def test_other_spellings_mean_the_same(typed):
         ('current-context: "no"', "", "no context is chosen"),
         ("certificate-authority:", "certificate-autority:", 'did you mean "certificate-authority"'),
         ("aGVsbG8=", "DATA+OMITTED!", "needs --raw"),
+        ("    token: 0123", "\ttoken: 0123", "indent with spaces"),
         ("token: 0123", "token: [0123", "not valid YAML at line"),
         ("token: 0123", 'token: "0123\\r\\nX: y"', "must hold one token"),
     ],

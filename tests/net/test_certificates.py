@@ -157,6 +157,15 @@ async def test_we_accept_what_kubectl_accepts_and_name_the_cause_otherwise(case,
     assert expected is OK or "x509" in kubectl.stderr
 
 
+@pytest_twisted.ensureDeferred
+async def test_the_documented_difference_an_intermediate_under_a_renewed_ca(make_server, tmp_path):
+    ca = Cert("ca", is_ca())
+    (certificate, middle), _, _ = leaf(US, ca=ca, via=[is_ca(), c.issuer_key_id(b"old")])
+    server = make_server(tls=c.serving_anything(certificate.write(tmp_path / "server.pem", middle)))
+    bundle = Cert("ca", is_ca(), c.key_id(b"new"), key=ca.key).write(tmp_path / "ca.crt")
+    assert await refusal(pool_of(write_kubeconfig(tmp_path / "k", server, bundle)), server) is Cause.UNTRUSTED
+
+
 def test_a_client_certificate_may_be_short_and_carry_a_root_with_serial_0(tmp_path):
     ca = Cert("ca", is_ca(), serial=0)
     pem = Cert("client", usages(c.CLIENT_AUTH), issuer=ca, key=c.rsa_key(1024)).write(tmp_path / "pem", ca)
