@@ -1,52 +1,98 @@
+# A job is one cluster. An alert about a server fires once for the cluster, however many nodes see it.
 groups:
   - name: lbservice
     rules:
+      # 1 or 0, for each node and undrained server. Discovery turns a dead server into a STANDBY (2), which
+      # is never FAILED (1), so a STANDBY is judged by its checks.
+      - record: lbservice:server_failing
+        expr: >-
+          (
+            sum without (result) (increase(lbservice_checks_total{result="pass"}[2m])) == bool 0
+            and lbservice_loadbalancer_server_health == 2
+            or lbservice_loadbalancer_server_health == bool 1
+          ) unless lbservice_server_drained == 1
+      - record: lbservice:no_good_server
+        expr: sum without (status) (lbservice_pool_status{status=~"fallback|down"}) == 1
+
       - alert: LbserviceUnreachable
-        expr: up{job="lbservice"} == 0
+        expr: up{job=~"lbservice.*"} == 0
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "lbservice on {{ $labels.instance }} does not answer, so the node may be cut off."
       - alert: LbserviceNoGoodServer
-        expr: sum without (status) (lbservice_pool_status{status=~"fallback|down"}) == 1
+        expr: lbservice:no_good_server and on (job, name) count by (job, name) (lbservice:no_good_server) <= 3
         for: 1m
         labels: {severity: critical}
         annotations:
           summary: "Pool {{ $labels.name }} on {{ $labels.instance }} has no good server."
+      - alert: LbserviceManyNodesWithNoGoodServer
+        expr: count by (job, name) (lbservice:no_good_server) > 3
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Pool {{ $labels.name }} has no good server on {{ $value }} nodes."
       - alert: LbserviceRefusingClients
-        expr: rate(lbservice_refused_connections_total[2m]) > 0
+        expr: count by (job, name, reason) (rate(lbservice_refused_connections_total[2m]) > 0)
         for: 3m
         labels: {severity: critical}
         annotations:
-          summary: "Pool {{ $labels.name }} on {{ $labels.instance }} refuses clients: {{ $labels.reason }}."
+          summary: "Pool {{ $labels.name }} refuses clients on {{ $value }} nodes: {{ $labels.reason }}."
+      - alert: LbserviceDrainSetAside
+        expr: count by (job, name, server) (lbservice_server_drain_set_aside == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} nodes have no other server, and use {{ $labels.server }} despite its drain. Do not stop it."
+
       - alert: LbserviceServerFailed
-        expr: lbservice_loadbalancer_server_health == 1 unless lbservice_server_drained == 1
+        expr: avg by (job, name, server) (lbservice:server_failing) > 0.5
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.server }} is FAILED as seen from {{ $labels.instance }}."
-      - alert: LbserviceServerFlapping
-        expr: increase(lbservice_transitions_total{to="FAILED"}[15m]) > 4
+          summary: "{{ $labels.server }} is failing, as seen from {{ $value | humanizePercentage }} of the nodes."
+      - alert: LbserviceNodesDisagree
+        expr: avg by (job, name, server) (lbservice:server_failing) > 0 <= 0.5
+        for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.server }} keeps failing and recovering as seen from {{ $labels.instance }}."
+          summary: "Only {{ $value | humanizePercentage }} of the nodes see {{ $labels.server }} failing. Look at their network."
+      - alert: LbserviceListsDisagree
+        expr: >-
+          count by (job, name, server) (lbservice_loadbalancer_server_health != 2)
+          < on (job, name) group_left count by (job, name) (lbservice_pool_status == 1)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Only {{ $value }} of the nodes list {{ $labels.server }}."
+      - alert: LbserviceServerFlapping
+        expr: count by (job, name, server) (increase(lbservice_transitions_total{to="FAILED"}[15m]) > 4)
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.server }} keeps failing and recovering, as seen from {{ $value }} nodes."
       - alert: LbserviceDrainForgotten
-        expr: lbservice_server_drained == 1
+        expr: count by (job, name, server) (lbservice_server_drained == 1)
         for: 6h
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.server }} has been drained on {{ $labels.instance }} for six hours."
+          summary: "{{ $labels.server }} has been drained for six hours, now on {{ $value }} nodes."
       - alert: LbserviceCertificateExpiring
         expr: >-
-          lbservice_server_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+          min by (job, name, server) (lbservice_server_certificate_expiry_timestamp_seconds) - time() < 14 * 86400
           or lbservice_client_certificate_expiry_timestamp_seconds - time() < 14 * 86400
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: "A certificate of pool {{ $labels.name }} on {{ $labels.instance }} expires within 14 days."
-      - alert: LbserviceNeedsAttention
-        expr: lbservice_store_up == 0 or lbservice_reload_failed == 1 or lbservice_source_up == 0
+          summary: "The certificate of {{ or $labels.server $labels.instance }} expires within 14 days."
+      - alert: LbserviceSourceFailing
+        expr: count by (job, name, source) (lbservice_source_up == 0)
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "The store, a reload or discovery fails on {{ $labels.instance }}; see its dashboard."
+          summary: "Pool {{ $labels.name }} cannot follow {{ $labels.source }} on {{ $value }} nodes."
+      - alert: LbserviceNeedsAttention
+        expr: lbservice_store_up == 0 or lbservice_reload_failed == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The store or a reload fails on {{ $labels.instance }}; see lbservice status there."
