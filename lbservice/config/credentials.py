@@ -12,6 +12,7 @@ from lbservice.config.kubeconfig import Kubeconfig, parse_kubeconfig
 from lbservice.config.settings import PoolSettings
 from lbservice.net.channel import ServerAccess
 from lbservice.net.tls import ClientTls, Pem
+from lbservice.net.tls_proxy import proxy_tls
 from lbservice.net.tunnel import OutboundProxy, parse_proxy_url
 
 Stamp = tuple[int, int, int, int] | None
@@ -156,10 +157,7 @@ def _proxy(pool: PoolSettings, kube: Kubeconfig | None, ca: Pem | None) -> Outbo
     if pool.uses_proxy_url and kube and kube.proxy_url:
         with blaming(f"{pool.label('kubeconfig')}: proxy-url"):
             proxy = parse_proxy_url(kube.proxy_url)
-    if proxy and proxy.scheme == "https":
-        # kubectl verifies a proxy against the cluster's CA, and other programs against the system's.
-        return replace(proxy, tls=ClientTls(ca, None, None, verify=True, also_system=True))
-    return proxy
+    return replace(proxy, tls=proxy_tls(ca)) if proxy and proxy.scheme == "https" else proxy
 
 
 def _concerns(

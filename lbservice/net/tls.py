@@ -13,6 +13,7 @@ from typing import Any
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.rsa import RSAPublicKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from OpenSSL import SSL, crypto
 from twisted.internet.interfaces import IOpenSSLClientConnectionCreator
@@ -104,11 +105,9 @@ def use_key_pair(context: SSL.Context, cert: Pem, key: Pem) -> float:
 
 
 class ClientTls:
-    """Trusts ``ca``; or the system's CAs, if there is none or ``also_system`` is set. Building one blocks."""
+    """Trusts ``ca``, or else the system's CAs. Building one blocks."""
 
-    def __init__(
-        self, ca: Pem | None, cert: Pem | None, key: Pem | None, verify: bool, also_system: bool = False
-    ) -> None:
+    def __init__(self, ca: Pem | None, cert: Pem | None, key: Pem | None, verify: bool) -> None:
         self.verify = verify
         self.context = SSL.Context(SSL.TLS_CLIENT_METHOD)
         self.context.set_min_proto_version(SSL.TLS1_2_VERSION)
@@ -123,7 +122,7 @@ class ClientTls:
             with suppress(ValueError):
                 fields = read_certificate(authority)
                 self._by_subject.setdefault(fields.subject, []).append((authority, fields))
-        if verify and (also_system or ca is None):
+        if verify and ca is None:
             self.context.set_default_verify_paths()
         self.client_expiry = use_key_pair(self.context, cert, key or cert) if cert else None
 
@@ -144,6 +143,9 @@ class ClientTls:
 
 
 def _is_usable_root(loaded: crypto.X509, fields: Certificate) -> bool:
+    key = _converted(loaded).public_key()
+    if isinstance(key, RSAPublicKey) and key.key_size < 1024:
+        return False
     store = crypto.X509Store()
     store.set_flags(crypto.X509StoreFlags.PARTIAL_CHAIN)
     store.add_cert(loaded)

@@ -13,7 +13,7 @@ from lbservice.base.clock import Alarm, Clock
 from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.net.poller import Poller
 from lbservice.net.sockets import CLIENT_OPTIONS, Socket, fault_of, reset, watch_for_death
-from lbservice.net.tls import Handshake
+from lbservice.net.tls import ClientTls, Handshake, Pem
 from lbservice.net.tunnel import OutboundProxy
 
 # One TLS record, so that OpenSSL never holds bytes that the poller cannot see.
@@ -24,14 +24,22 @@ _LINGER = (socket.SOL_SOCKET, socket.SO_LINGER)
 _WOULD_BLOCK = (BlockingIOError, SSL.WantReadError, SSL.WantWriteError)
 
 
+def proxy_tls(ca: Pem | None) -> ClientTls:
+    """Blocks."""
+    tls = ClientTls(ca, None, None, verify=True)
+    # kubectl verifies a proxy against the cluster's CA, and other programs against the system's.
+    tls.context.set_default_verify_paths()
+    # Many proxies close without a close_notify.
+    tls.context.set_options(SSL.OP_IGNORE_UNEXPECTED_EOF)
+    return tls
+
+
 async def secure(proxy: OutboundProxy, sock: Socket, poller: Poller, clock: Clock) -> Socket:
     """Takes over a socket to the proxy. Returns a plain one, whose bytes reach the proxy inside TLS."""
     assert proxy.tls is not None
     handshake = Handshake(proxy.tls, [proxy.address.host])
     connection = handshake.clientConnectionForTLS(None, sock)
     connection.set_connect_state()
-    # Many proxies close without a close_notify.
-    connection.set_options(SSL.OP_IGNORE_UNEXPECTED_EOF)
     with ExitStack() as on_failure:
         on_failure.callback(sock.close)
         try:

@@ -40,12 +40,14 @@ def self_signed(*extensions, **options):
 def renewed(*extensions, **options):
     """A leaf whose CA has since got a new certificate for the same key, with another key id."""
     digest = options.pop("digest", "sha256")
+    old = Cert("ca", is_ca(), key=options.pop("key", None))
     return leaf(
         options.pop("names", US),
         c.issuer_key_id(b"old"),
+        ca=old,
         digest=digest,
         days=options.pop("leaf_days", (-1, 300)),
-        bundle=lambda ca: [Cert("ca", c.key_id(b"new"), *extensions, **{"key": ca.key, **options})],
+        bundle=lambda ca: [Cert("ca", c.key_id(b"new"), *extensions, key=ca.key, **options)],
     )
 
 
@@ -103,6 +105,8 @@ CASES = {
     "expired": (Cause.EXPIRED, lambda: leaf(US, days=(-9, -1))),
     "not valid yet": (Cause.NOT_YET_VALID, lambda: leaf(US, days=(1, 9))),
     "an expired CA": (Cause.EXPIRED_CA, lambda: leaf(US, ca=Cert("ca", is_ca(), days=(-9, -1)))),
+    "a CA of 768 bits": (Cause.WEAK, lambda: leaf(US, ca=Cert("ca", is_ca(), key=c.rsa_key(768)))),
+    "a renewed CA of 768 bits": (Cause.UNTRUSTED, lambda: renewed(is_ca(), key=c.rsa_key(768))),
     "signed with SHA-1": (Cause.WEAK, lambda: leaf(US, digest="sha1")),
     "signed by a server": (Cause.NOT_A_CA, lambda: leaf(US, via=[US])),
     "a root with only keyCertSign": (Cause.NOT_A_CA, lambda: leaf(US, ca=Cert("ca", c.key_usage(0x04)))),

@@ -2,7 +2,9 @@
 
 import base64
 import ipaddress
+import itertools
 import os
+import random
 import ssl
 from datetime import UTC, datetime, timedelta
 from functools import cache
@@ -76,7 +78,12 @@ def issuer_key_id(value):
 
 @cache
 def rsa_key(bits):
-    return rsa.generate_private_key(65537, bits)
+    """From primes of our own, since cryptography makes no key under 1024 bits."""
+    odd = (random.Random(seed).getrandbits(bits // 2) | 3 << bits // 2 - 2 | 1 for seed in itertools.count())
+    p, q = itertools.islice((n for n in odd if pow(2, n - 1, n) == 1), 2)
+    d = pow(65537, -1, (p - 1) * (q - 1))
+    public = rsa.RSAPublicNumbers(65537, p * q)
+    return rsa.RSAPrivateNumbers(p, q, d, d % (p - 1), d % (q - 1), pow(q, -1, p), public).private_key()
 
 
 class Cert:
