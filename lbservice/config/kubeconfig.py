@@ -50,6 +50,14 @@ class _Loader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[mi
         is_null = not node.style and node.value.lower() in ("", "~", "null")
         return None if is_null else node.value
 
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """With YAML's merge key, which kubectl follows."""
+        table = super().construct_mapping(node, deep)
+        merged = table.pop("<<", [])
+        others = merged if isinstance(merged, list) else [merged]
+        layers = [*(other for other in reversed(others) if isinstance(other, dict)), table]
+        return {key: value for layer in layers for key, value in layer.items()}
+
 
 def parse_kubeconfig(
     text: str, path: Path, context_name: str | None = None, has_own_credentials: bool = False

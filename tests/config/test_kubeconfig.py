@@ -67,6 +67,7 @@ def test_the_current_context_is_read():
         TEXT.replace("server:", "Server:").replace("tls-server-name", "TLS_Server_Name"),
         TEXT.replace("https://192.0.2.1:6443", '" 192.0.2.1:6443/ "'),
         TEXT.replace("aGVsbG8=", "aGVs\n      bG8="),
+        TEXT.replace("tls-server-name: kubernetes", "<<: [{tls-server-name: kubernetes, server: 'a:1'}]"),
         TEXT.replace("    extensions: null", "    something-newer: 1"),
         json.dumps(yaml.load(TEXT, yaml.BaseLoader), indent="\t"),
     ],
