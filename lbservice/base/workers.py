@@ -15,7 +15,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def spawn(work: Coroutine[Any, Any, None]) -> Deferred[None]:
+def spawn(work: Coroutine[Any, Any, Any]) -> Deferred[Any]:
     """Runs until it ends or is cancelled. Cancelling it logs no error."""
     return Deferred.fromCoroutine(work).addErrback(lambda failure: failure.trap(CancelledError))
 

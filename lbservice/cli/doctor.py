@@ -28,15 +28,15 @@ _DISCOVERY_TIMEOUT = 10.0
 _AT_ONCE = 32
 
 
-def _if_gone(network: Network, server: Address) -> str:
+def _if_gone(network: Network, server: Address, has_list: bool) -> str:
     """The fix for a dead default that only the store still names, such as a retired balancer."""
     pool = network.pool
     if server in (pool.default, network.credentials.kubeconfig_server):
         return ""
-    return (
-        "this default was saved earlier; if it is retired, clear it with "
-        f"lbservice set-default --none --pool {pool.name}, or replace it with lbservice set-default ADDRESS"
-    )
+    # The service refuses to clear the default of a pool that has no other server.
+    verb, argument = ("clear", "--none") if has_list else ("replace", "ADDRESS")
+    command = f"lbservice set-default {argument} --pool {pool.name}"
+    return f"this default was saved earlier; if it is retired, {verb} it with {command}"
 
 
 def _examine_settings(network: Network, report: Report) -> None:
@@ -86,8 +86,8 @@ async def _examine_pool(network: Network, saved: Saved) -> list[Report]:
         fleet = FleetSource(context, pool.fleet, lambda orders: None)
         await _examine_source(reactor, fleet, report, "fleet")
     members.stop()
-    if not members.known and credentials.kubeconfig_server:
-        error = names_only_us(pool, credentials.kubeconfig_server)
+    if not members.known and network.own_server:
+        error = names_only_us(pool, network.own_server)
         report.add(PROBLEM, "servers", error.problem, error.fix)
     elif not members.known:
         report.add(PROBLEM, "servers", "there is none", "name one in servers or default")
@@ -96,7 +96,7 @@ async def _examine_pool(network: Network, saved: Saved) -> list[Report]:
     running: list[Deferred[Report]] = []
     for server in members.known:
         role = "listed" if server in members.listed else "default" if server == members.default else "standby"
-        if_gone = _if_gone(network, server) if role == "default" else ""
+        if_gone = _if_gone(network, server, bool(members.listed)) if role == "default" else ""
         running.append(slots.run(Examination(network, server, role, if_gone).run))
     return [report, *[await examination for examination in running]]
 

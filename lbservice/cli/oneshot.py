@@ -69,14 +69,17 @@ class Network:
         dialer.proxy, dialer.own_listeners = credentials.proxy, pool.listen
         self.connector = Connector(reactor, dialer.dial)
         self.servers: list[Address] = []
+        # The kubeconfig's server, once it is found to be our own listener.
+        self.own_server: Address | None = None
 
     async def starting_members(self, saved: Saved) -> Membership:
         """The servers that the service would start with. The caller stops it."""
         wall, store = WallClock(self.reactor), _SavedInMemory(saved)
         members = Membership(self.pool.name, self.reactor, wall, store, lambda why, actor: None)
         members.configure(Seed.of(self.pool, self.credentials))
-        if self.credentials.kubeconfig_server:
-            await offer_unless_own(members, self.dialer, self.credentials.kubeconfig_server)
+        server = self.credentials.kubeconfig_server
+        if server and not await offer_unless_own(members, self.dialer, server):
+            self.own_server = server
         self.servers = members.known
         return members
 

@@ -84,11 +84,10 @@ def _check_that_pools_have_servers(configuration: Configuration) -> None:
 
     async def check(reactor: Reactor) -> None:
         for pool in pools:
-            credentials = configuration.credentials[pool.name]
-            members = await Network(reactor, pool, credentials).starting_members(saved)
-            members.stop()
-            if credentials.kubeconfig_server and not members.known:
-                raise names_only_us(pool, credentials.kubeconfig_server)
+            network = Network(reactor, pool, configuration.credentials[pool.name])
+            (await network.starting_members(saved)).stop()
+            if network.own_server and not network.servers:
+                raise names_only_us(pool, network.own_server)
 
     if pools:
         saved = peek(settings.state_dir / DATABASE_FILE)

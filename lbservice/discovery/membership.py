@@ -235,7 +235,8 @@ def names_only_us(pool: PoolSettings, server: Address) -> BadInput:
     )
 
 
-async def offer_unless_own(members: Membership, dialer: Dialer, address: Address) -> None:
+async def offer_unless_own(members: Membership, dialer: Dialer, address: Address) -> bool:
+    """Returns whether it was offered."""
     try:
         is_own = await dialer.is_own(address)
     except Fault:
@@ -243,3 +244,4 @@ async def offer_unless_own(members: Membership, dialer: Dialer, address: Address
         is_own = members.default is not None
     if not is_own:
         members.offer_default(address)
+    return not is_own

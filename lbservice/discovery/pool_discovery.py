@@ -42,8 +42,8 @@ class PoolDiscovery:
         return None if self._membership.known else self._only_us
 
     async def _offer_kubeconfigs(self, pool: PoolSettings, address: Address) -> None:
-        await offer_unless_own(self._membership, self._dialer, address)
-        if not pool.discovery.needs_no_server:
+        offered = await offer_unless_own(self._membership, self._dialer, address)
+        if not (offered or pool.discovery.needs_no_server):
             self._only_us = str(names_only_us(pool, address))
         if self.problem:
             self._context.log.error(self.problem)
