@@ -30,6 +30,11 @@ FAMILIES: dict[str, tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], l
     "server_drained": (_G, _SERVER, "1 while a drain is in force."),
     "server_drain_set_aside": (_G, _SERVER, "1 while a fleet drain is set aside on this node."),
     "server_certificate_expiry_timestamp_seconds": (_G, _SERVER, "When the server's certificate expires."),
+    "server_suspect": (_G, _SERVER, "1 while the server is suspect."),
+    "server_held_down": (_G, _SERVER, "1 during a hold-down or a warm-up."),
+    "demotions": (_C, [*_SERVER, "reason"], "Times that the server went behind the other good ones."),
+    "rescued_connections": (_C, [*_SERVER, "race"], "New connections that a race saved from the server."),
+    "stampede_guard": (_G, _POOL, "1 while the stampede guard is on."),
     "checks": (_C, [*_SERVER, "result"], "Checks that counted."),
     "transitions": (_C, [*_SERVER, "to"], "Changes of state."),
     "closed_connections": (_C, [*_SERVER, "reason"], "Connections that lbservice closed."),
@@ -57,6 +62,8 @@ def _pool_samples(pool: PoolSnapshot, counters: PoolCounters) -> Iterator[Sample
         yield "loadbalancer_server_health", labels, State[str(server.state)]
         yield "server_drained", labels, server.drained
         yield "server_drain_set_aside", labels, bool(server.drain and server.drain.set_aside)
+        yield "server_suspect", labels, server.suspect
+        yield "server_held_down", labels, server.hold is not None
         if server.certificate_expiry is not None:
             yield "server_certificate_expiry_timestamp_seconds", labels, server.certificate_expiry
         # The zeros are there so that an alert on a rate sees the first increase.
@@ -64,9 +71,12 @@ def _pool_samples(pool: PoolSnapshot, counters: PoolCounters) -> Iterator[Sample
             ("checks", {"pass": 0, "fail": 0, **counts.checks}),
             ("transitions", {"FAILED": 0, **counts.transitions}),
             ("closed_connections", {"failure": 0, **counts.closings}),
+            ("demotions", {"suspicion": 0, "hold-down": 0, **counts.demotions}),
+            ("rescued_connections", {"handshake race": 0, **counts.rescues}),
             ("bytes", {"to_server": counts.bytes_to_server, "to_client": counts.bytes_to_client}),
         ):
             yield from ((family, [*labels, label], count) for label, count in counted.items())
+    yield "stampede_guard", [name], pool.stampede_guard_until is not None
     yield "last_resort_dials", [name], counters.dials.last_resort
     yield from (("refused_connections", [name, why], counters.refused[why]) for why in ("no server", "limit"))
     yield from (("pool_status", [name, status.value], status is pool.status) for status in Status)

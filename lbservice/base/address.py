@@ -20,6 +20,70 @@ class Address(NamedTuple):
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
+    @property
+    def named(self) -> "Address":
+        """As it is listed."""
+        return self
+
+    @property
+    def dialled(self) -> "Address":
+        return self
+
+    @property
+    def label(self) -> str:
+        return str(self)
+
+    def with_port(self, port: int) -> "Address":
+        return Address(self.host, port)
+
+
+class ResolvedAddress(Address):
+    """One IP address of a name. It is shown, and must prove its identity, as the name."""
+
+    ip: str
+
+    def __new__(cls, name: Address, ip: str) -> "ResolvedAddress":
+        self = super().__new__(cls, *name)
+        self.ip = ip
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ResolvedAddress) and (*self, self.ip) == (*other, other.ip)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash((*self, self.ip))
+
+    @property
+    def named(self) -> Address:
+        return Address(*self)
+
+    @property
+    def dialled(self) -> Address:
+        return Address(self.ip, self.port)
+
+    @property
+    def label(self) -> str:
+        return f"{self} at {self.ip}"
+
+    def with_port(self, port: int) -> Address:
+        return ResolvedAddress(Address(self.host, port), self.ip)
+
+
+# A network, a host and port, or a host name on any port.
+AddressPattern = ipaddress.IPv4Network | ipaddress.IPv6Network | Address | str
+
+
+def matches(pattern: AddressPattern, address: Address) -> bool:
+    if isinstance(pattern, Address):
+        return pattern in (address.named, address.dialled)
+    if isinstance(pattern, str):
+        return pattern == address.host
+    ip = as_ip(address.dialled.host)
+    return ip is not None and ip in pattern
+
 
 @lru_cache(maxsize=4096)
 def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

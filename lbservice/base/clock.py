@@ -58,12 +58,15 @@ class StallDetector:
 
     TICK = 0.2
     TOLERANCE = 0.25
+    # What a stalled tick counts for, so that timeouts still come to a process that is always starved.
+    CREDIT = 0.02
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._alarm = Alarm(clock, self._tick)
         self._due = float("inf")
         self._last_stall = float("-inf")
+        self._lost = 0.0
         self.stalls = 0
 
     def start(self) -> None:
@@ -77,10 +80,20 @@ class StallDetector:
     def stalled_since(self, moment: float) -> bool:
         return self._last_stall > moment or self._clock.seconds() - self._due > self.TOLERANCE
 
+    def running_time(self) -> float:
+        """A clock that stands still during our stalls. Timeouts that blame a server go by it."""
+        now = self._clock.seconds()
+        return now - self._lost - self._stalled_for(now)
+
+    def _stalled_for(self, now: float) -> float:
+        late = now - self._due
+        return late + self.TICK - self.CREDIT if late > self.TOLERANCE else 0.0
+
     def _tick(self) -> None:
         now = self._clock.seconds()
-        if now - self._due > self.TOLERANCE:
+        if lost := self._stalled_for(now):
             self._last_stall = now
+            self._lost += lost
             self.stalls += 1
         self.start()
 

@@ -11,8 +11,10 @@ class Outcome(StrEnum):
     REFUSED = "refused"
     TIMEOUT = "timeout"
     ERROR = "error"
-    # Says nothing about the server: we were late, or out of descriptors.
+    # Says nothing about the server: we are out of descriptors or memory.
     LOCAL = "local"
+    # This node has no address or port from which to reach this server. If that lasts, it is out of reach.
+    NO_SOURCE = "no_source"
     OWN_ADDRESS = "own_address"
 
 

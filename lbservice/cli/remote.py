@@ -88,6 +88,10 @@ def show_pools(pools: list[Any]) -> None:
         say(f"  {pool['summary']}")
         say(f"  Next connection: {pool['next']['address'] or 'refused'}, since {pool['next']['reason']}.")
         table([["SERVER", "STATE", "FOR", "CONNECTIONS", "NOTES"], *map(_server_row, pool["servers"])], "  ")
+        for server in pool["servers"]:
+            # The first release has no notes.
+            for remark in server.get("notes", ()):
+                say(f"  {server['address']}: {remark}")
         for source in pool["sources"]:
             say(f"  {source['name']}: {source['detail']}")
         for address in pool["absent_drains"]:

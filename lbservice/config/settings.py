@@ -7,6 +7,7 @@ from typing import Annotated
 
 from lbservice.base.address import Address
 from lbservice.config import values
+from lbservice.config.preference import Preference, preferences
 from lbservice.net.tunnel import OutboundProxy
 
 DEFAULT_LISTEN = Address("127.0.0.1", 7445)
@@ -15,6 +16,7 @@ DEFAULT_FLEET = "kube-system/lbservice-fleet"
 
 Period = Annotated[float, values.period]
 Duration = Annotated[float, values.duration]
+PeriodOrOff = Annotated[float | None, values.period_or_off]
 Switch = Annotated[bool, values.boolean]
 Port = Annotated[int | None, values.port]
 # Relative to the settings file's folder.
@@ -27,6 +29,7 @@ class CheckSettings:
     path: Annotated[str, values.url_path] = "/readyz"
     port: Port = None
     interval: Period = 1.0
+    rest_interval: Annotated[float | None, values.period] = None
     timeout: Period = 1.0
     fall: Annotated[int, values.integer(1, 1000)] = 3
     rise: Annotated[int, values.integer(1, 1000)] = 2
@@ -67,10 +70,17 @@ class PoolSettings:
     servers: Annotated[tuple[Address, ...], values.addresses] = ()
     default: Annotated[Address | None, values.address] = None
     policy: Annotated[str, values.choice("failover", "spread")] = "failover"
+    prefer: Annotated[tuple[Preference, ...], preferences] = ()
+    return_after: PeriodOrOff = None
+    strict: Switch = False
+    race_handshakes: Switch = True
+    hold_down: PeriodOrOff = 30.0
+    warm_up: PeriodOrOff = None
     connect_timeout: Period = 5.0
     drain_timeout: Duration = 60.0
     half_close_timeout: Period = 300.0
-    idle_timeout: Annotated[float | None, values.period_or_off] = None
+    idle_timeout: PeriodOrOff = None
+    dead_peer_timeout: Period = 30.0
     max_connections: Annotated[int | None, values.integer(1, 10_000_000)] = None
     # Dial through Credentials.proxy, which is this one made ready, or the kubeconfig's.
     proxy: OutboundProxy | None = None

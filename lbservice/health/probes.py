@@ -58,7 +58,7 @@ class NetworkProbe:
             speaks_tls = check.type == "http" or pool.discovery.type == "etcd"
             traffic_access = credentials.access if speaks_tls else ServerAccess()
             self._traffic_port = HttpClient(connector, server, traffic_access, preamble)
-            address, check_preamble = Address(server.host, check.port), b""
+            address, check_preamble = server.with_port(check.port), b""
             access = replace(access, path_prefix="")
         self._client = self._busy = HttpClient(connector, address, access, check_preamble)
         self._etcd_clients = (

@@ -16,6 +16,7 @@ from lbservice.base.outcome import Fault, Outcome
 from lbservice.net.poller import Poller
 from lbservice.net.resolver import Resolver
 from lbservice.net.sockets import NO_DELAY, Socket, fault_of, reaches
+from lbservice.net.tls_proxy import secure
 from lbservice.net.tunnel import OutboundProxy
 
 RACE_DELAY = 0.25
@@ -23,6 +24,7 @@ RACE_DELAY = 0.25
 _NONBLOCKING: int = getattr(socket, "SOCK_NONBLOCK", 0)
 _STREAM = int(socket.SOCK_STREAM | _NONBLOCKING)
 _IPV4, _IPV6 = int(socket.AF_INET), int(socket.AF_INET6)
+_ON_THIS_NODE = (Outcome.LOCAL, Outcome.NO_SOURCE)
 _CONNECTED = (0, errno.EISCONN)
 _CONNECTING = (errno.EINPROGRESS, errno.EALREADY, errno.EINTR)
 
@@ -75,7 +77,10 @@ class Dialer:
     def dial(self, address: Address, done: Done) -> Socket | Fault | Pending:
         if self.proxy is not None and self.proxy.applies_to(address):
             return self._own_address(address) or _run(self._through(self.proxy, address), done)
-        return self._dial_directly(address, done)
+        return self._dial_directly(address.dialled, done)
+
+    def is_direct(self, address: Address) -> bool:
+        return self.proxy is None or not self.proxy.applies_to(address)
 
     async def is_own(self, address: Address) -> bool:
         """Raises Fault if that depends on a name that does not resolve."""
@@ -160,7 +165,7 @@ class Dialer:
             for _, late in results.pending:
                 if not isinstance(late, Failure):
                     late.close()
-        raise min(faults, key=lambda f: (f.outcome is not Outcome.OWN_ADDRESS, f.outcome is Outcome.LOCAL))
+        raise min(faults, key=lambda f: (f.outcome is not Outcome.OWN_ADDRESS, f.outcome in _ON_THIS_NODE))
 
     async def _through(self, proxy: OutboundProxy, target: Address) -> Socket:
         try:
@@ -169,6 +174,8 @@ class Dialer:
             if fault.outcome is Outcome.LOCAL:
                 raise
             raise proxy.failure(fault.detail) from None
+        if proxy.scheme == "https":
+            sock = await secure(proxy, sock, self._poller, self._clock)
         try:
             await proxy.open_tunnel(_RawWire(sock, self._poller), target)
         except BaseException as error:

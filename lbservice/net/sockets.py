@@ -4,6 +4,7 @@ import errno
 import socket
 import struct
 from contextlib import suppress
+from functools import cache
 
 from lbservice.base.address import Address, as_ip, is_wildcard
 from lbservice.base.outcome import Fault, Outcome
@@ -12,21 +13,25 @@ from lbservice.base.text import describe_os_error
 # The C type under socket.socket. The subclass costs several microseconds for each connection.
 Socket = socket.SocketType
 
-_KEEPALIVE = [("TCP_KEEPIDLE", 15), ("TCP_KEEPALIVE", 15), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 3)]
-
-
-def _tcp_options(wanted: list[tuple[str, int]]) -> list[tuple[int, int, int]]:
-    return [(socket.IPPROTO_TCP, getattr(socket, n), value) for n, value in wanted if hasattr(socket, n)]
-
-
-_KEEPALIVE_OPTIONS = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1), *_tcp_options(_KEEPALIVE)]
 NO_DELAY = (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-CLIENT_OPTIONS = [NO_DELAY, *_KEEPALIVE_OPTIONS]
-# TCP_USER_TIMEOUT also cuts a live peer that has stopped reading, such as a paused pager: never for clients.
-_SERVER_OPTIONS = [*_KEEPALIVE_OPTIONS, *_tcp_options([("TCP_USER_TIMEOUT", 30_000)])]
+USUAL_DEAD_PEER_TIMEOUT = 30.0
+
+
+@cache
+def _keepalive_options(timeout: float) -> list[tuple[int, int, int]]:
+    """TCP_USER_TIMEOUT is not among them, since it also cuts a live peer that has stopped reading."""
+    idle, interval = (min(max(round(timeout / part), 1), 32767) for part in (2, 6))
+    wanted = {"TCP_KEEPIDLE": idle, "TCP_KEEPALIVE": idle, "TCP_KEEPINTVL": interval, "TCP_KEEPCNT": 3}
+    options = [
+        (socket.IPPROTO_TCP, getattr(socket, n), value) for n, value in wanted.items() if hasattr(socket, n)
+    ]
+    return [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1), *options]
+
+
+CLIENT_OPTIONS = [NO_DELAY, *_keepalive_options(USUAL_DEAD_PEER_TIMEOUT)]
 
 _NO_LINGER = struct.pack("ii", 1, 0)
-_OUR_FAULT = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.ENOSPC, errno.EADDRNOTAVAIL}
+_OUR_FAULT = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.ENOSPC}
 _DEAD_PEER = {errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN}
 
 
@@ -38,10 +43,11 @@ def reset(sock: Socket) -> None:
         sock.close()
 
 
-def watch_for_death(server: Socket) -> None:
+def keep_alive(sock: Socket, timeout: float) -> None:
+    """Have the kernel end an idle connection whose peer has been gone for about that long."""
     with suppress(OSError):
-        for option in _SERVER_OPTIONS:
-            server.setsockopt(*option)
+        for option in _keepalive_options(timeout):
+            sock.setsockopt(*option)
 
 
 def means_dead_peer(error: OSError) -> bool:
@@ -51,8 +57,9 @@ def means_dead_peer(error: OSError) -> bool:
 def fault_of(error: OSError) -> Fault:
     if error.errno == errno.ECONNREFUSED:
         return Fault(Outcome.REFUSED, "connection refused")
-    if error.errno in _OUR_FAULT:
-        return Fault(Outcome.LOCAL, f"on this node: {describe_os_error(error)}")
+    if error.errno in _OUR_FAULT or error.errno == errno.EADDRNOTAVAIL:
+        outcome = Outcome.LOCAL if error.errno in _OUR_FAULT else Outcome.NO_SOURCE
+        return Fault(outcome, f"on this node: {describe_os_error(error)}")
     outcome = Outcome.TIMEOUT if error.errno == errno.ETIMEDOUT else Outcome.ERROR
     return Fault(outcome, describe_os_error(error))
 

@@ -12,7 +12,7 @@ from twisted.internet.defer import Deferred
 from lbservice.base.clock import Alarm, Clock
 from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.net.poller import Poller
-from lbservice.net.sockets import CLIENT_OPTIONS, Socket, fault_of, reset, watch_for_death
+from lbservice.net.sockets import CLIENT_OPTIONS, USUAL_DEAD_PEER_TIMEOUT, Socket, fault_of, keep_alive, reset
 from lbservice.net.tls import ClientTls, Handshake, Pem
 from lbservice.net.tunnel import OutboundProxy
 
@@ -109,7 +109,7 @@ class _Bridge:
         self._watched: dict[int, bool] = {}
         self._alarm = Alarm(clock, self._look_for_reset)
         self._alarm.set(_LOOK_EVERY)
-        watch_for_death(wire)
+        keep_alive(wire, USUAL_DEAD_PEER_TIMEOUT)
         # If this process exits, whoever holds the other end must not take that for the stream's end.
         plain.setsockopt(*_LINGER, struct.pack("ii", 1, 0))
         self._watch(dict(direction.waits_for for direction in (self._up, self._down)))

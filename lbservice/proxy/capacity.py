@@ -5,6 +5,8 @@ from contextlib import suppress
 
 # For the admin site's connections, the relay's pipes, the store, logs and lookups.
 _RESERVED = 256
+# Second opinions and overdue checks each hold one.
+_FOR_EACH_SERVER = 6
 _WANTED = 1 << 20
 
 
@@ -36,6 +38,8 @@ class Descriptors:
         self._servers[pool] = servers
         if not servers:
             del self._servers[pool]
-        share = self._limit - min(_RESERVED + 3 * sum(self._servers.values()), self._limit // 2)
+        share = self._limit - min(
+            _RESERVED + _FOR_EACH_SERVER * sum(self._servers.values()), self._limit // 2
+        )
         self.free += share - self._share
         self._share = share

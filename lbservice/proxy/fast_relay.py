@@ -136,12 +136,13 @@ class FastRelay:
         from_client: Flow,
         from_server: Flow,
         ended: Callable[[Ending], None],
+        sent: int = 0,
     ) -> _End:
         now = monotonic()
         near, far = _End(self, client, from_client, True, now), _End(self, server, from_server, False, now)
         self._epoll.register(near.fd, _IN)
         self._epoll.register(far.fd, _IN)
-        near.peer, far.peer, near.ended = far, near, ended
+        near.peer, far.peer, near.ended, near.received = far, near, ended, sent
         self._ends[near.fd] = self._plain[near.fd] = near
         self._ends[far.fd] = self._plain[far.fd] = far
         return near
@@ -292,7 +293,7 @@ class FastRelay:
     def _pass_eof(self, end: _End, now: float) -> None:
         peer = end.peer
         if peer.at_eof:
-            self.close(end, Ending.FINISHED)
+            self.close(end, Ending.SERVER_FINISHED if end.is_client else Ending.FINISHED)
             return
         end.at_eof, end.last = True, now
         self._plain.pop(end.fd, None)
@@ -321,7 +322,7 @@ class FastRelay:
             if side.pipe is not None:
                 self._pipes.destroy(side.pipe)
                 side.pipe = None
-            if ending is Ending.FINISHED:
+            if ending is Ending.FINISHED or ending is Ending.SERVER_FINISHED:
                 side.sock.close()
             else:
                 reset(side.sock)

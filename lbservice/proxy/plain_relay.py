@@ -25,7 +25,7 @@ class _Side(Protocol):
         self._stream = stream
         self._flow = flow
         self.received = 0
-        self.at_eof = False
+        self.at_eof = self.ended_first = False
         self.flushed = False
 
     def dataReceived(self, data: bytes) -> None:
@@ -36,6 +36,7 @@ class _Side(Protocol):
 
     def readConnectionLost(self) -> None:
         self.at_eof = True
+        self.ended_first = not self.peer.at_eof
         self._stream.touch()
         # Twisted forgets a half-close that was asked for while a producer was paused.
         self.peer.transport.unregisterProducer()
@@ -100,7 +101,7 @@ class _Stream:
         self._open = False
         self.client.transport.loseConnection()
         self.server.transport.loseConnection()
-        self._ended(Ending.FINISHED)
+        self._ended(Ending.SERVER_FINISHED if self.server.ended_first else Ending.FINISHED)
 
     def lost(self, side: _Side) -> None:
         if not self._open:
@@ -124,8 +125,10 @@ class PlainRelay:
         from_client: Flow,
         from_server: Flow,
         ended: Callable[[Ending], None],
+        sent: int = 0,
     ) -> _Stream:
         stream = _Stream(self._reactor, from_client, from_server, ended)
+        stream.client.received = sent
         SocketTransport(client, stream.client, self._reactor)
         try:
             SocketTransport(server, stream.server, self._reactor)

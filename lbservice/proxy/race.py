@@ -2,22 +2,29 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from lbservice.base.address import Address
 from lbservice.base.clock import Alarm, Clock, StallDetector
 from lbservice.base.outcome import Fault, Outcome
 from lbservice.base.text import span
 from lbservice.net.dial import RACE_DELAY, Dial, Pending
-from lbservice.net.sockets import Socket
+from lbservice.net.poller import Poller
+from lbservice.net.sockets import Socket, reset
 from lbservice.proxy.capacity import Descriptors
 from lbservice.proxy.stats import DialStats
+from lbservice.proxy.tallies import Tallies
+from lbservice.registry.events import Kind, Tally
 from lbservice.registry.registry import Registry
 
 
 class Waiter(Protocol):
+    sock: Socket
+
     def won(self, address: Address, sock: Socket, serial: int, now: float) -> None: ...
-    def lost(self, cause: str) -> None: ...
+
+    def lost(self, cause: str | None) -> None:
+        """``cause`` is None if the client has left."""
 
 
 @dataclass(slots=True)
@@ -27,31 +34,38 @@ class RaceContext:
     clock: Clock
     registry: Registry
     dial: Dial
+    poller: Poller
     stalls: StallDetector
     descriptors: Descriptors
     stats: DialStats
+    tallies: Tallies
     connect_timeout: float = 5.0
-    # Until then a client waits for a pool that has no server yet, since discovery is about to answer.
+    # Until then a client waits for a pool that has no server to offer yet, since one is about to be known.
     patient_until: float = float("-inf")
 
 
-class _Attempt(NamedTuple):
-    pending: Pending
+@dataclass(slots=True)
+class Attempt:
+    """One server's part in a race. ``pending`` is what it waits for."""
+
     ticket: int
     began: float
+    pending: Pending
+    # By the clock that leaves out our own stalls.
     deadline: float
-    extended: bool = False
 
 
 class Race:
     """Ends in exactly one call to the waiter, unless it is cancelled."""
 
     __slots__ = ("_alarm", "_cause", "_context", "_queue", "_running", "_tried", "_version", "_waiter")
+    NAME = "dial race"
 
     def __init__(self, context: RaceContext, waiter: Waiter) -> None:
         self._context = context
         self._waiter = waiter
-        self._running: dict[Address, _Attempt] = {}
+        # Oldest first.
+        self._running: dict[Address, Attempt] = {}
         self._tried: set[Address] = set()
         self._queue: list[Address] = []
         self._version = -1
@@ -69,10 +83,8 @@ class Race:
         if self._alarm is not None:
             self._alarm.clear()
             self._alarm = None
-        while self._running:
-            address = next(iter(self._running))
-            self._withdraw(address).pending.cancel()
-            self._context.registry.dial_abandoned(address)
+        for address in list(self._running):
+            self._abandon(address)
 
     def _launch(self, address: Address) -> None:
         context = self._context
@@ -82,18 +94,26 @@ class Race:
         ticket = context.registry.dial_started(address)
         result = context.dial(address, partial(self._answered, address))
         if isinstance(result, Pending):
-            # Each client comes with one descriptor to dial with.
-            context.descriptors.free -= bool(self._running)
-            self._tried.add(address)
-            self._running[address] = _Attempt(result, ticket, now, now + context.connect_timeout)
-            self._wait(now)
+            deadline = context.stalls.running_time() + context.connect_timeout
+            self._enter(address, Attempt(ticket, now, result, deadline))
+            self._wait()
         else:
             self._judge(address, ticket, now, result)
 
-    def _withdraw(self, address: Address) -> _Attempt:
+    def _enter(self, address: Address, attempt: Attempt) -> None:
+        # Each client comes with one descriptor to dial with.
+        self._context.descriptors.free -= bool(self._running)
+        self._tried.add(address)
+        self._running[address] = attempt
+
+    def _withdraw(self, address: Address) -> Attempt:
         attempt = self._running.pop(address)
         self._context.descriptors.free += bool(self._running)
         return attempt
+
+    def _abandon(self, address: Address) -> None:
+        self._withdraw(address).pending.cancel()
+        self._context.registry.dial_abandoned(address)
 
     def _answered(self, address: Address, result: Socket | Fault) -> None:
         attempt = self._withdraw(address)
@@ -105,24 +125,50 @@ class Race:
         if isinstance(result, Fault):
             context.stats.failed.observe(now - began)
             context.registry.dial_failed(address, result, began, now)
-            self._tried.add(address)
-            self._cause = f"every server was tried; the last, {address}: {result.detail}"
+            self._go_on_without(address, result.detail)
         else:
             context.stats.succeeded.observe(now - began)
-            serial = context.registry.dial_won(address, ticket, now)
-            if serial is not None:
-                if self._alarm is not None:
-                    self.cancel()
-                self._waiter.won(address, result, serial, now)
-                return
-            # If it is now a standby, it gets another turn at that rank.
-            result.close()
-            self._tried.discard(address)
-            self._version = -1
+            self._connected(address, ticket, began, result, now)
+
+    def _go_on_without(self, address: Address, cause: str) -> None:
+        self._tried.add(address)
+        self._cause = f"every server was tried; the last, {address}: {cause}"
         # By way of the reactor, so that a long list of refusing servers does not hold it up.
         self._wake_in(0)
 
-    def _wait(self, now: float) -> None:
+    def _win(self, address: Address, ticket: int, began: float, sock: Socket, now: float) -> None:
+        serial = self._context.registry.dial_won(address, ticket, now)
+        if serial is None:
+            # It was drained or removed meanwhile. If it is now a standby, it gets another turn at that rank.
+            reset(sock)
+            self._tried.discard(address)
+            self._version = -1
+            self._wake_in(0)
+            return
+        if self._alarm is not None:
+            self._report_losers(address, began, now)
+            self.cancel()
+        self._waiter.won(address, sock, serial, now)
+
+    # In a dial race, to connect is to win.
+    _connected = _win
+
+    def _report_losers(self, winner: Address, began: float, now: float) -> None:
+        context = self._context
+        overtaken = {address: a.began for address, a in self._running.items() if a.began < began}
+        self._count_rescue(next(iter(overtaken), None), winner)
+        for address, since in overtaken.items():
+            if now - began < RACE_DELAY <= now - since and not context.stalls.stalled_since(since):
+                context.registry.race_lost(address, f"it lost a {self.NAME} to {winner.label}", since, now)
+
+    def _count_rescue(self, loser: Address | None, winner: Address) -> None:
+        if loser is not None:
+            self._context.tallies.add(
+                Tally(Kind.RESCUED, loser, self.NAME, f"{winner.label} answered", winner)
+            )
+
+    def _wait(self) -> None:
+        now = self._context.stalls.running_time()
         self._wake_in(min(RACE_DELAY, *(attempt.deadline - now for attempt in self._running.values())))
 
     def _wake_in(self, delay: float) -> None:
@@ -132,38 +178,27 @@ class Race:
 
     def _step(self) -> None:
         context = self._context
-        now = context.clock.seconds()
         for address, attempt in list(self._running.items()):
-            if now >= attempt.deadline:
-                self._time_out(address, attempt, now)
+            if attempt.deadline - context.stalls.running_time() < 1e-6:
+                attempt.pending.cancel()
+                self._answered(
+                    address, Fault(Outcome.TIMEOUT, f"no connection within {span(context.connect_timeout)}")
+                )
         candidate = self._next_in_order()
-        if not self._running:
-            self.cancel()
-            if candidate is not None:
-                self._launch(candidate)
-            elif not self._tried and now < context.patient_until:
-                self._wake_in(0.05)
-            else:
-                self._waiter.lost(self._cause)
-        elif (
-            candidate
-            and context.descriptors.free > 0
-            and context.registry.may_join_race(candidate, self._running)
-        ):
+        if candidate is not None and (not self._running or self._may_join(candidate)):
             self._launch(candidate)
+        elif self._running:
+            self._wait()
+        elif not self._tried and context.clock.seconds() < context.patient_until:
+            self._wake_in(0.05)
         else:
-            self._wait(now)
+            self.cancel()
+            self._waiter.lost(self._cause)
 
-    def _time_out(self, address: Address, attempt: _Attempt, now: float) -> None:
-        timeout = self._context.connect_timeout
-        stalled = self._context.stalls.stalled_since(attempt.began)
-        if stalled and not attempt.extended:
-            # The answer may have been waiting for us.
-            self._running[address] = attempt._replace(deadline=now + timeout, extended=True)
-            return
-        attempt.pending.cancel()
-        outcome = Outcome.LOCAL if stalled else Outcome.TIMEOUT
-        self._answered(address, Fault(outcome, f"no connection within {span(timeout)}"))
+    def _may_join(self, candidate: Address) -> bool:
+        return self._context.descriptors.free > 0 and self._context.registry.may_join_race(
+            candidate, self._running
+        )
 
     def _next_in_order(self) -> Address | None:
         registry = self._context.registry

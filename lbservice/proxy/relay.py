@@ -9,6 +9,7 @@ from lbservice.net.sockets import Socket, means_dead_peer
 
 class Ending(Enum):
     FINISHED = "both sides finished"
+    SERVER_FINISHED = "both sides finished, the server first"
     CLIENT_RESET = "the client reset it"
     SERVER_RESET = "the server reset it"
     CLIENT_DEAD = "the client stopped answering"
@@ -56,8 +57,10 @@ class Relay(Protocol):
         from_client: Flow,
         from_server: Flow,
         ended: Callable[[Ending], None],
+        sent: int = 0,
     ) -> Stream:
         """Take over both sockets, and call ``ended`` once, later, after closing them.
 
         A half-close is passed on as one, and a reset as a reset. After an OSError the caller still owns them.
+        ``sent`` counts the client's bytes that the server has had already.
         """

@@ -17,7 +17,9 @@ def merge(old: Drain | None, new: Drain) -> Drain:
     if old is None:
         return new
     earlier = new if new.deadline < old.deadline else old
-    return replace(earlier, since=old.since, reason=new.reason or old.reason)
+    # A reason stays with the person who gave it.
+    speaker = new if new.reason or not old.reason else old
+    return replace(earlier, since=old.since, reason=speaker.reason, actor=speaker.actor, forced=old.forced)
 
 
 class Drains:
@@ -40,7 +42,8 @@ class Drains:
 
     def can_spare(self, address: Address) -> bool:
         return any(
-            (s.good or s.passing_standby) and s.address != address for s in self._roster.servers.values()
+            (s.good or s.passing_standby) and s.address.named != address
+            for s in self._roster.servers.values()
         )
 
     def plan(self, address: Address, drain: Drain, force: bool) -> Drain:
@@ -54,18 +57,21 @@ class Drains:
                 )
             if len(self.local) >= self._roster.rules.most_drains:
                 raise Refused(f"this pool has {len(self.local)} drains already; lift some first")
-        return merge(self.local.get(address), drain)
+            return replace(drain, forced=not self.can_spare(address))
+        return merge(self.local[address], drain)
 
-    def add(self, address: Address, drain: Drain, now: float) -> None:
+    def add(self, address: Address, drain: Drain, now: float, asked: Drain) -> None:
+        """``drain`` is from ``plan``. The event speaks for whoever ``asked`` for it this time."""
         if self.local.get(address) != drain:
             self.local[address] = drain
-            self._record(address, drain, now)
+            self._record(address, replace(drain, reason=asked.reason, actor=asked.actor), now)
 
     def lift(self, address: Address, now: float, actor: str) -> None:
         if self.local.pop(address, None):
             self._roster.record(Kind.UNDRAIN, address, now, "drain lifted", actor=actor)
 
-    def set_fleet(self, drains: Mapping[Address, Drain], now: float) -> None:
+    def set_fleet(self, drains: Mapping[Address, Drain], now: float) -> bool:
+        """Whether that changed anything."""
         old = self.fleet
         self.fleet = {address: merge(old.get(address), drain) for address, drain in drains.items()}
         for address in [address for address in old if address not in drains]:
@@ -73,15 +79,16 @@ class Drains:
         for address, drain in self.fleet.items():
             if drain != old.get(address):
                 self._record(address, drain, now)
+        return self.fleet != old
 
     def _record(self, address: Address, drain: Drain, now: float) -> None:
-        server, left = self._roster.servers.get(address), drain.deadline - now
-        detail = f"closes {plural(server.connections if server else 0, 'connection')} "
+        row, left = self._roster.rows.get(address), drain.deadline - now
+        detail = f"closes {plural(row.connections if row else 0, 'connection')} "
         detail += f"in {span(left)}" if left > 0 else "now"
         if drain.over:
             detail += f", spread over the last {span(drain.over)}"
-        if drain.fleet:
-            detail = f"fleet-wide; {detail}"
+        if drain.fleet or drain.forced:
+            detail = f"{'forced' if drain.forced else 'fleet-wide'}; {detail}"
         reason = drain.reason or ("fleet drain" if drain.fleet else "drain")
         self._roster.record(Kind.DRAIN, address, now, reason, detail, actor=drain.actor)
 
@@ -89,23 +96,23 @@ class Drains:
         """Give each server the drain that is in force for it."""
         self._review_fleet(now)
         for server in self._roster.servers.values():
-            old, drain = server.drain, self.in_force(server.address)
+            old, drain = server.drain, self.in_force(server.address.named)
             server.drain = drain
-            server.drain_set_aside = drain is None and server.address in self.fleet
+            server.drain_set_aside = drain is None and server.address.named in self.fleet
             if drain is None:
                 server.evictions.pop(Reason.DRAIN, None)
             elif old is None or (old.deadline, old.over) != (drain.deadline, drain.over):
                 # A window that has opened already, as for a server that returns, is spread from now on.
                 over = min(drain.over, max(drain.deadline - now, 0))
                 self._roster.evict(
-                    server, Reason.DRAIN, drain.deadline, over=over, phase=drain.phase, actor=drain.actor
+                    server, Reason.DRAIN, now, drain.deadline, over=over, phase=drain.phase, actor=drain.actor
                 )
                 self._roster.move(server, Trigger.RELIEVED, now, "drain")
 
     def _review_fleet(self, now: float) -> None:
         """Fleet drains are set aside while they would leave no good server, or nobody could lift them."""
         roster = self._roster
-        spare = (s for s in roster.servers.values() if s.good_unless_drained and s.address not in self)
+        spare = (s for s in roster.servers.values() if s.good_unless_drained and s.address.named not in self)
         set_aside = bool(self.fleet) and not any(spare)
         if set_aside == self.fleet_set_aside:
             return
@@ -114,8 +121,8 @@ class Drains:
             over = min(drain.over, roster.rules.resume_drain_over)
             if not set_aside and drain.deadline < now + over:
                 self.fleet[address] = replace(drain, deadline=now + over, over=over)
-            if address in roster.servers and set_aside:
+            if address in roster.rows and set_aside:
                 detail = "it would leave no good server on this node"
                 roster.record(Kind.UNDRAIN, address, now, "fleet drain set aside", detail)
-            elif address in roster.servers:
+            elif address in roster.rows:
                 roster.record(Kind.DRAIN, address, now, "fleet drain in force", "another server is good")

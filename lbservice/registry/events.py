@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from lbservice.base.address import Address
+from lbservice.base.outcome import Outcome
 from lbservice.registry.states import State
 
 
@@ -15,6 +17,22 @@ class Kind(StrEnum):
     DRAIN = "drain"
     UNDRAIN = "undrain"
     FAILBACK = "failback"
+    # A failing server fails in another way.
+    CAUSE = "cause"
+    # A failure, and its end, that change no state: of a STANDBY, or of one of a name's addresses.
+    OUTAGE = "outage"
+    RETURN = "return"
+    # These three count connections: ended by a failing server, saved from it by a race, or given no server.
+    LOST = "lost"
+    RESCUED = "rescued"
+    REFUSED = "refused"
+    SUSPECT = "suspect"
+    HOLD_DOWN = "hold-down"
+    # Suspicion, hold-down or warm-up is over.
+    CLEARED = "cleared"
+    # The stampede guard goes on, and off.
+    STAMPEDE = "stampede"
+    STEADY = "steady"
 
 
 class Reason(StrEnum):
@@ -25,12 +43,14 @@ class Reason(StrEnum):
     REMOVAL = "removal"
     DRAIN = "drain"
     FORCED_FAILBACK = "forced failback"
+    PREFERENCE = "preference"
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
     at: float
-    server: Address
+    # None for an event of the whole pool.
+    server: Address | None
     kind: Kind
     reason: str
     detail: str
@@ -40,6 +60,11 @@ class Event:
     previous: State | None = None
     count: int | None = None
     actor: str | None = None
+    cause: Outcome | None = None
+    # For a failure, when its first sign came. For a closing, a time that all its steps share.
+    began: float | None = None
+    # Where the clients went.
+    to: Address | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,3 +80,14 @@ class CloseOrder:
     reason: Reason
     detail: str
     actor: str | None = None
+    began: float | None = None
+
+
+class Tally(NamedTuple):
+    """What the proxy counts, to make one event of each second's."""
+
+    kind: Kind
+    server: Address | None
+    reason: str = ""
+    detail: str = ""
+    to: Address | None = None

@@ -14,6 +14,7 @@ class Eviction:
 
     before: int
     remaining: int
+    began: float
     deadline: float
     over: float = 0.0
     # How many may stay, when a failback only levels the load.

@@ -2,12 +2,12 @@
 
 A pass moves any phase to RISING, and ``rise`` passes in a row move it on to PASSING. A failure moves any
 phase but FAILING to STUMBLING, and ``fall`` failed checks in a row, or one decisive failure, move it on to
-FAILING.
+FAILING. A check that is answered after its timeout has failed already, and changes no phase.
 """
 
 import math
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum
 
 from lbservice.base.outcome import Outcome
 from lbservice.registry.rules import Rules
@@ -16,11 +16,11 @@ NEVER = -math.inf
 
 
 class Phase(Enum):
-    UNKNOWN = auto()
-    RISING = auto()
-    PASSING = auto()
-    STUMBLING = auto()
-    FAILING = auto()
+    UNKNOWN = "unknown"
+    RISING = "rising"
+    PASSING = "passing"
+    STUMBLING = "stumbling"
+    FAILING = "failing"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,17 @@ class Trouble:
     detail: str
     failed_checks: int = 0
     timeouts_in_a_row: int = 0
-    shutdown_announced_at: float | None = None
+    announced_shutdown: bool = False
+    # Whether ``cause`` comes from a late answer, which the next timeout tells less than.
+    answers_late: bool = False
+    # Set while the server is only slow.
+    late_pass: Check | None = None
+    # How many checks have failed since the latest late pass, and when the first of them began.
+    misses: int = 0
+    missing_since: float = NEVER
+    # Under the stampede guard: how many connections make a share, and when the latest was closed.
+    share: int = 0
+    share_closed_at: float = NEVER
 
 
 @dataclass(slots=True)
@@ -51,9 +61,15 @@ class Health:
     # Set while STUMBLING or FAILING.
     trouble: Trouble | None = None
     last_check: Check | None = None
+    # Whether the latest check had a real pass, and not a 401 or 403 that was taken for one.
+    is_proven: bool = False
     # Facts overtake each other. These two tell a stale pass, and a stale failed dial, from news.
     dial_failed_at: float = NEVER
     recovered_at: float = NEVER
+
+    @property
+    def late_pass(self) -> Check | None:
+        return self.trouble.late_pass if self.trouble else None
 
     def note_pass(self, now: float, rules: Rules) -> None:
         self.passes += 1
@@ -61,14 +77,32 @@ class Health:
         self._enter(Phase.PASSING if self.passes >= rules.rise else Phase.RISING, now)
 
     def note_failure(self, began: float, cause: Outcome, detail: str) -> Trouble:
-        self.passes = 0
-        if self.trouble is None:
-            self.trouble = Trouble(began, cause, detail)
+        self.passes, trouble = 0, self.trouble
+        if trouble is None:
+            trouble = self.trouble = Trouble(began, cause, detail)
             self._enter(Phase.STUMBLING, began)
-        elif began >= self.dial_failed_at:
-            # A check that a failed dial has overtaken knows less than the dial about what is wrong now.
-            self.trouble.cause, self.trouble.detail = cause, detail
-        return self.trouble
+        # A check that a failed dial has overtaken knows less than the dial about what is wrong now.
+        elif began >= self.dial_failed_at and not (trouble.answers_late and cause is Outcome.TIMEOUT):
+            trouble.cause, trouble.detail = cause, detail
+        trouble.answers_late = False
+        return trouble
+
+    def note_failed_check(self, began: float, cause: Outcome, detail: str, rules: Rules) -> Trouble:
+        trouble = self.note_failure(began, cause, detail)
+        trouble.failed_checks += 1
+        trouble.timeouts_in_a_row = trouble.timeouts_in_a_row + 1 if cause is Outcome.TIMEOUT else 0
+        trouble.misses += 1
+        if trouble.misses == 1:
+            trouble.missing_since = began
+        elif trouble.misses > rules.slow_for_checks:
+            trouble.late_pass = None
+        return trouble
+
+    def note_late_answer(self, check: Check, cause: Outcome) -> None:
+        trouble = self.note_failure(check.began, cause, check.detail)
+        trouble.detail, trouble.answers_late, trouble.timeouts_in_a_row = check.detail, True, 0
+        if check.ok:
+            trouble.cause, trouble.late_pass, trouble.misses = cause, check, 0
 
     def fall(self, now: float) -> None:
         self._enter(Phase.FAILING, now)

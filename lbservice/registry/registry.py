@@ -2,21 +2,27 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from lbservice.base.address import Address
 from lbservice.base.outcome import Fault, Finding
 from lbservice.base.text import span
-from lbservice.registry.closing import judge
+from lbservice.registry.closing import Closing
 from lbservice.registry.drains import Drains
-from lbservice.registry.events import CloseOrder, Event, Kind
-from lbservice.registry.evidence import count_check, count_failed_dial
+from lbservice.registry.events import CloseOrder, Event, Kind, Reason, Tally
+from lbservice.registry.evidence import Evidence
 from lbservice.registry.failback import Failback
-from lbservice.registry.health import Phase
-from lbservice.registry.placement import Placement, may_join_race
+from lbservice.registry.pace import CheckNeed, need_of
+from lbservice.registry.placement import Placement
+from lbservice.registry.preference import Returns
+from lbservice.registry.racing import HelloBudget, may_join_race
 from lbservice.registry.roster import Roster
 from lbservice.registry.rules import Rules
 from lbservice.registry.server import Drain, Server
+from lbservice.registry.stampede import StampedeGuard
 from lbservice.registry.states import ACTIVE, PREFERRED, Status, Trigger
+
+T = TypeVar("T")
 
 
 class Registry:
@@ -25,16 +31,22 @@ class Registry:
     def __init__(
         self, rules: Rules, node: str, now: float, emit: Callable[[Event], None], wake: Callable[[], None]
     ) -> None:
-        self._roster = Roster(rules, node, emit)
-        self._placement = Placement(self._roster)
-        self._failback = Failback(self._roster, self._placement)
-        self.drains = Drains(self._roster)
-        self.servers = self._roster.servers
+        roster = self._roster = Roster(rules, node, emit)
+        self.guard = StampedeGuard(roster)
+        self.drains = Drains(roster)
+        self._evidence = Evidence(roster, self.guard)
+        self._placement = Placement(roster, self.guard)
+        self._failback = Failback(roster, self._placement, self._evidence, self.guard)
+        self._returns = Returns(roster, self._placement)
+        self._closing = Closing(roster, self._placement, self.guard)
+        self._hellos = HelloBudget(rules)
+        self.servers, self.rows = roster.servers, roster.rows
         self.status, self.status_since = Status.DOWN, now
         # Grows whenever the dial order or the set of servers may have changed.
         self.version = 0
         self._wake = wake
-        self._turn = 0
+        # The latest sign of trouble or operator's order, which wakes the checks that rest.
+        self._news_at = now
         self._deadline = math.inf
         # Whether a failing server has connections: any check may then supply the refuge that frees them.
         self._seeking_refuge = False
@@ -59,12 +71,20 @@ class Registry:
 
     @property
     def listed(self) -> list[Address]:
-        return [address for address, server in self.servers.items() if server.listed]
+        return [address for address, row in self.rows.items() if row.listed]
+
+    @property
+    def pinned(self) -> Address | None:
+        return self._placement.pinned
+
+    def home(self) -> Address | None:
+        server = self._placement.home()
+        return server.address.named if server else None
 
     # Settings, discovery and operators
 
     def set_rules(self, rules: Rules, now: float) -> None:
-        self._roster.rules = rules
+        self._roster.set_rules(rules)
         self._settle(now)
 
     def set_members(
@@ -80,13 +100,17 @@ class Registry:
         self._roster.set_members(listed, default, kept, now, why, actor)
         self._settle(now)
 
-    def drain(self, address: Address, drain: Drain, now: float) -> None:
-        self.drains.add(address, drain, now)
-        self._settle(now)
+    def set_records(self, name: Address, ips: Sequence[str], now: float) -> None:
+        if self._roster.set_records(name, ips, now):
+            self._settle(now)
+
+    def drain(self, address: Address, drain: Drain, now: float, asked: Drain | None = None) -> None:
+        self.drains.add(address, drain, now, asked or drain)
+        self._after_news(now)
 
     def undrain(self, address: Address, now: float, actor: str) -> None:
         self.drains.lift(address, now, actor)
-        self._settle(now)
+        self._after_news(now)
 
     def restore_drains(
         self, local: Mapping[Address, Drain], fleet: Mapping[Address, Drain], now: float
@@ -96,50 +120,51 @@ class Registry:
         self._settle(now)
 
     def set_fleet_drains(self, drains: Mapping[Address, Drain], now: float) -> None:
-        self.drains.set_fleet(drains, now)
-        self._settle(now)
+        if self.drains.set_fleet(drains, now):
+            self._after_news(now)
 
-    def failback(self, address: Address | None, over: float, now: float, actor: str) -> None:
-        self._failback.start(address, over, now, actor)
-        self._settle(now)
+    def failback(
+        self, address: Address | None, over: float, now: float, actor: str, phase: float = 1.0
+    ) -> None:
+        self._failback.start(address, over, now, actor, phase)
+        self._after_news(now)
 
     # Checks
 
-    def check_pace(self, address: Address) -> float:
-        """The time between two checks of this server, in intervals."""
-        server = self.servers[address]
-        if server.kept and not server.is_default and self.good and not server.connections:
-            return 10.0
-        return 0.5 if server.health.phase is Phase.STUMBLING else 1.0
-
-    def dial_failed_since(self, address: Address, moment: float) -> bool:
-        return self.servers[address].health.dial_failed_at >= moment
+    def check_need(self, address: Address, now: float) -> CheckNeed:
+        return need_of(self.servers[address], self._placement, self.rules, self._news_at, now)
 
     def check_finished(self, address: Address, finding: Finding, began: float, now: float) -> bool | None:
         """Whether the check counted as a pass, as a failure, or (None) as nothing."""
-        server = self.servers[address]
-        before = _standing(server)
-        ok = count_check(self._roster, server, finding, began, now)
-        self._after_evidence(server, before, now)
-        return ok
+        return self._weigh(address, now, lambda s: self._evidence.count_check(s, finding, began, now))
 
-    def _after_evidence(self, server: Server, before: object, now: float) -> None:
-        if _standing(server) != before:
+    def check_answered_late(self, address: Address, finding: Finding, began: float, now: float) -> None:
+        self._weigh(address, now, lambda s: self._evidence.count_late_answer(s, finding, began, now))
+
+    def _weigh(self, address: Address, now: float, count: Callable[[Server], T]) -> T:
+        """Count a fact about a server, and settle if it has changed anything that others depend on."""
+        server = self.servers[address]
+        before, was_well = _standing(server), _is_well(server)
+        result = count(server)
+        if was_well and not _is_well(server):
+            self._after_news(now)
+        elif _standing(server) != before:
             self._settle(now)
         elif self._seeking_refuge or (server.failing and server.connections):
             self._wake()
+        return result
 
     # Dials and connections
 
     def first_choice(self) -> Address | None:
-        server = self._placement.active or self._placement.first()
+        server = self._placement.favourite or self._placement.first()
         return server.address if server else None
 
     def dial_order(self) -> list[Address]:
         return [server.address for server in self._placement.order()]
 
     def may_join_race(self, candidate: Address, racing: Iterable[Address]) -> bool:
-        return may_join_race(self.servers[candidate], (self.servers[address] for address in racing))
+        return may_join_race(self.servers[candidate], [self.servers[address] for address in racing])
 
     def is_last_resort(self, address: Address) -> bool:
         return self.servers[address].last_resort
@@ -148,7 +173,7 @@ class Registry:
         """A ticket for ``dial_won``. Each dial ends in that, ``dial_failed`` or ``dial_abandoned``."""
         server = self.servers[address]
         server.dials += 1
-        server.last_turn = self._turn = self._turn + 1
+        server.last_turn = self._roster.turn = self._roster.turn + 1
         if least_loaded := self._placement.least_loaded:
             least_loaded.update(server)
         return server.departures
@@ -160,10 +185,7 @@ class Registry:
 
     def dial_failed(self, address: Address, fault: Fault, began: float, now: float) -> None:
         self.dial_abandoned(address)
-        server = self.servers[address]
-        before = _standing(server)
-        count_failed_dial(self._roster, server, fault, began, now)
-        self._after_evidence(server, before, now)
+        self._weigh(address, now, lambda s: self._evidence.count_failed_dial(s, fault, began, now))
 
     def dial_won(self, address: Address, ticket: int, now: float) -> int | None:
         """The new connection's serial number; None if the server was drained or removed meanwhile."""
@@ -176,10 +198,11 @@ class Registry:
         server.dials -= 1
         server.connections += 1
         if server.state is not ACTIVE:
-            if not server.good:
-                self._wake()
-            elif self._placement.active is None:
+            # It may become ACTIVE, or its checks may have to wake. Otherwise only a closing can follow.
+            if server.connections == 1 and not server.last_resort:
                 self._settle(now)
+            else:
+                self._wake()
         return serial
 
     def connection_closed(self, address: Address, serial: int) -> None:
@@ -197,39 +220,94 @@ class Registry:
         if not server.listed and not server.connections:
             self._wake()
 
-    def note_closing(
-        self, address: Address, count: int, reason: str, detail: str, now: float, actor: str | None = None
-    ) -> None:
-        self._roster.record(Kind.CLOSED, address, now, reason, detail, count=count, actor=actor)
+    # What clients meet
+
+    def hello_seen(self) -> None:
+        self._hellos.earn(self._roster.rules)
+
+    def may_repeat_hello(self, candidate: Address, racing: Iterable[Address]) -> bool:
+        """A yes is spent from the pool's budget for extra ClientHellos."""
+        return self._hellos.spend(self.servers[candidate], [self.servers[address] for address in racing])
+
+    def race_lost(self, address: Address, how: str, began: float, now: float) -> None:
+        """Another server has quickly answered a client that this one did not."""
+        self._hellos.refill(self.rules)
+        self.client_turned_away(address, how, began, now)
+
+    def client_turned_away(self, address: Address, how: str, began: float, now: float) -> None:
+        if address in self.servers:
+            self._weigh(address, now, lambda s: self._evidence.suspect(s, how, began, now))
+
+    def client_answered(self, address: Address, now: float) -> None:
+        self._evidence.count_answered_client(self.servers[address], now)
+
+    def client_unanswered(self, address: Address, began: float, now: float) -> None:
+        self._weigh(address, now, lambda s: self._evidence.count_unanswered_client(s, began, now))
+
+    # The record
+
+    def note_order_done(self, order: CloseOrder, count: int, now: float) -> None:
+        if order.reason is Reason.FAILURE:
+            self.guard.note_closing(order.server, now)
+        trouble = self.servers[order.server].health.trouble
+        to = next((a.named for a in self.dial_order() if a != order.server), None)
+        facts = {"actor": order.actor, "began": order.began, "to": to, "cause": trouble and trouble.cause}
+        self._roster.record(Kind.CLOSED, order.server, now, order.reason, order.detail, count=count, **facts)
+
+    def note_count(self, tally: Tally, count: int, now: float) -> None:
+        """Of what happened to connections without an order."""
+        kind, address, reason, detail, to = tally
+        if kind is not Kind.LOST:
+            self._roster.record(kind, address, now, reason, detail, count=count, to=to and to.named)
+        elif address is not None and address in self.servers:
+            self._evidence.count_ended_connections(self.servers[address], count, now)
 
     # Time
 
     def advance(self, now: float, last_byte: Callable[[Address], float]) -> list[CloseOrder]:
         """Apply what time has brought. The caller obeys the orders, notes the closings, and asks again."""
-        self._deadline, changed = math.inf, False
-        for server in list(self.servers.values()):
-            if not (server.wanted or server.connections or server.dials):
-                del self.servers[server.address]
-                changed = True
-            elif server.state is PREFERRED and self._is_due(server.since + self.rules.preferred_for, now):
-                reason = f"{span(self.rules.preferred_for)} without a failure"
-                changed |= self._roster.move(server, Trigger.AGED, now, reason)
-        if changed:
+        self._deadline = math.inf
+        if self._expire(now):
             self._settle(now)
-
+        self._deadline = min(self._deadline, self._returns.advance(now))
         carrying = [server for server in self.servers.values() if server.connections]
         self._seeking_refuge = any(server.failing for server in carrying)
-        verdicts = [judge(s, self._roster, self.good, last_byte(s.address), now) for s in carrying]
+        verdicts = [self._closing.judge(server, last_byte(server.address), now) for server in carrying]
         self._deadline = min([self._deadline, *(v for v in verdicts if not isinstance(v, CloseOrder))])
         return [verdict for verdict in verdicts if isinstance(verdict, CloseOrder)]
 
     def next_deadline(self) -> float | None:
         return None if self._deadline == math.inf else self._deadline
 
+    def _expire(self, now: float) -> bool:
+        """Whether anything has come to its end."""
+        rules, changed = self.rules, False
+        for server in list(self.servers.values()):
+            if not (server.wanted or server.connections or server.dials):
+                self._roster.forget(server)
+                changed = True
+                continue
+            if server.state is PREFERRED and self._is_due(server.since + rules.preferred_for, now):
+                reason = f"{span(rules.preferred_for)} without a failure"
+                changed |= self._roster.move(server, Trigger.AGED, now, reason)
+            if (hold := server.setbacks.hold) and self._is_due(hold.until, now):
+                self._evidence.lift_hold(server, now, "it has stayed good")
+                changed = True
+            if (falls := server.setbacks.falls) and now > falls[-1] + rules.fall_memory:
+                falls.clear()
+        if self.guard.is_on and self._is_due(self.guard.until, now):
+            self.guard.end(now, f"no server has failed for {span(rules.guard_for)}")
+            changed = True
+        return changed
+
     def _is_due(self, moment: float, now: float) -> bool:
         if moment > now:
             self._deadline = min(self._deadline, moment)
         return moment <= now
+
+    def _after_news(self, now: float) -> None:
+        self._news_at = now
+        self._settle(now)
 
     def _settle(self, now: float) -> None:
         self.drains.review(now)
@@ -241,11 +319,28 @@ class Registry:
         self._wake()
 
     def _find_status(self) -> Status:
+        listed, servers = self.listed, self.servers.values()
         if self.good:
-            return Status.OK if len(self.good) == len(self.listed) else Status.DEGRADED
-        return Status.FALLBACK if any(s.dialable for s in self.servers.values()) else Status.DOWN
+            all_good = len({server.address.named for server in self.good}) == len(listed)
+            return Status.OK if all_good else Status.DEGRADED
+        if not listed and any(server.is_default and server.passing_standby for server in servers):
+            # With no list there is nothing to have fallen back from.
+            return Status.OK
+        return Status.FALLBACK if any(server.dialable for server in servers) else Status.DOWN
 
 
 def _standing(server: Server) -> object:
-    """All that a fact can change about a server's place in the order."""
-    return (server.state, server.is_own, server.health.phase)
+    """All that a fact can change about a server's place in the order, or about its next check."""
+    suspicion = server.suspicion
+    return (
+        server.state,
+        server.is_own,
+        server.health.phase,
+        server.slow,
+        suspicion.since,
+        suspicion.doubted_at,
+    )
+
+
+def _is_well(server: Server) -> bool:
+    return server.health.trouble is None and not server.suspect

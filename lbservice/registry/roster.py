@@ -4,33 +4,43 @@ import hashlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from lbservice.base.address import Address
+from lbservice.base.address import Address, ResolvedAddress, matches
 from lbservice.base.errors import NotFound
 from lbservice.registry.events import Event, Kind, Reason
 from lbservice.registry.eviction import Eviction
 from lbservice.registry.health import Health
 from lbservice.registry.rules import Rules
-from lbservice.registry.server import Server
-from lbservice.registry.states import STANDBY, UNCHECKED, Trigger, successor
+from lbservice.registry.server import Row, Server
+from lbservice.registry.states import FAILED, STANDBY, UNCHECKED, Trigger, successor
 
 
 class Roster:
-    """What the registry's other parts share."""
+    """What the registry's other parts share.
+
+    Decisions are about ``servers``. Operators, discovery and events speak of ``rows``, which differ only
+    where a name has been resolved.
+    """
 
     def __init__(self, rules: Rules, node: str, emit: Callable[[Event], None]) -> None:
         self.rules = rules
         self.servers: dict[Address, Server] = {}
+        self.rows: dict[Address, Row] = {}
         self.default: Address | None = None
-        # The next connection's serial number.
-        self.next_serial = 0
+        # The next connection's serial number, and the latest dial's.
+        self.next_serial = self.turn = 0
         self._node = node
         self._emit = emit
 
-    def find(self, address: Address) -> Server:
+    def find(self, address: Address) -> Row:
         try:
-            return self.servers[address]
+            return self.rows[address]
         except KeyError:
             raise NotFound(f"{address} is not a server of this pool") from None
+
+    def set_rules(self, rules: Rules) -> None:
+        self.rules = rules
+        for server in self.servers.values():
+            server.preference = self._preference(server.address)
 
     def set_members(
         self,
@@ -42,58 +52,122 @@ class Roster:
         actor: str | None,
     ) -> None:
         self.default = default
-        in_list, known = set(listed), dict(self.servers)
-        self.servers.clear()
+        in_list, known = set(listed), dict(self.rows)
+        self.rows.clear()
         for address in dict.fromkeys([*listed, *([default] if default else []), *kept, *known]):
-            server = known.get(address) or self._new_server(address, address in in_list, now)
-            self.servers[address] = server
-            was_listed, was_wanted = server.listed, server.wanted
-            server.listed, server.is_default = address in in_list, address == default
-            server.kept = not server.listed and address in kept
+            state = UNCHECKED if address in in_list else STANDBY
+            row = self.rows[address] = known.get(address) or Row(address, state, now)
+            if not row.servers:
+                self._add_server(row, address, now)
+            was_listed, was_wanted = row.listed, row.wanted
+            row.listed, row.is_default = address in in_list, address == default
+            row.kept = not row.listed and address in kept
+            row.cast_roles()
 
-            if server.listed and not was_listed:
-                self._join(server, now, why, actor)
-            elif was_listed and not server.listed:
-                self._leave(server, now, why, actor)
-            elif server.wanted != was_wanted:
-                kind = Kind.ADDED if server.wanted else Kind.REMOVED
-                self.record(kind, address, now, why, "as a standby", actor=actor)
-            if server.wanted and not server.listed:
+            if row.listed and not was_listed:
+                self._join(row, now, why, actor)
+            elif was_listed and not row.listed:
+                self._leave(row, now, why, actor)
+            elif row.wanted != was_wanted:
+                self.record(
+                    Kind.ADDED if row.wanted else Kind.REMOVED, address, now, why, "as a standby", actor=actor
+                )
+            for server in row.servers if row.wanted and not row.listed else ():
                 self.move(server, Trigger.KEPT, now, "leaving the list")
 
-    def _new_server(self, address: Address, listed: bool, now: float) -> Server:
+    def _join(self, row: Row, now: float, why: str, actor: str | None) -> None:
+        self.record(Kind.ADDED, row.address, now, why, actor=actor)
+        for server in row.servers:
+            server.evictions.pop(Reason.REMOVAL, None)
+            if self.move(server, Trigger.JOINED, now, "joining the list"):
+                server.health = Health(last_check=server.health.last_check)
+                server.setbacks.is_recovering = False
+
+    def _leave(self, row: Row, now: float, why: str, actor: str | None) -> None:
+        self.record(Kind.REMOVED, row.address, now, why, actor=actor)
+        for server in row.servers:
+            server.departures += 1
+            self.evict(server, Reason.REMOVAL, now, now + self.rules.drain_timeout, actor=actor)
+            if not row.wanted:
+                self.move(server, Trigger.RELIEVED, now, "removal")
+
+    def set_records(self, name: Address, ips: Sequence[str], now: float) -> bool:
+        """Whether a name's addresses have changed to these. With none, it is dialled by name."""
+        row, why = self.rows.get(name), "its name's addresses changed"
+        current = [ResolvedAddress(name, ip) if ip else name for ip in ips or [""]]
+        if row is None or {server.address for server in row.servers if not server.outdated} == set(current):
+            return False
+        for address in current:
+            if address not in self.servers:
+                self._add_server(row, address, now)
+        for server in row.servers:
+            server.outdated = server.address not in current
+        row.cast_roles()
+        for server in row.servers:
+            if server.outdated:
+                self.move(server, Trigger.RELIEVED, now, why)
+        self._show_state(row, now, why, " ".join(ips))
+        return True
+
+    def _add_server(self, row: Row, address: Address, now: float) -> None:
         # Stable on one node, and different on the next, so that a fleet does not pile onto one server.
-        tiebreak = int.from_bytes(hashlib.sha256(f"{self._node} {address}".encode()).digest()[:8])
-        return Server(address, UNCHECKED if listed else STANDBY, now, tiebreak)
+        tiebreak = int.from_bytes(hashlib.sha256(f"{self._node} {address.label}".encode()).digest()[:8])
+        state = STANDBY if row.state is STANDBY else UNCHECKED
+        server = self.servers[address] = Server(address, state, now, tiebreak, self._preference(address))
+        row.servers.append(server)
 
-    def _join(self, server: Server, now: float, why: str, actor: str | None) -> None:
-        server.evictions.pop(Reason.REMOVAL, None)
-        self.record(Kind.ADDED, server.address, now, why, actor=actor)
-        if self.move(server, Trigger.JOINED, now, "joining the list"):
-            server.health = Health(last_check=server.health.last_check)
+    def _preference(self, address: Address) -> int:
+        groups = enumerate(self.rules.prefer)
+        found = (rank for rank, group in groups if any(matches(pattern, address) for pattern in group))
+        return next(found, len(self.rules.prefer))
 
-    def _leave(self, server: Server, now: float, why: str, actor: str | None) -> None:
-        server.departures += 1
-        self.evict(server, Reason.REMOVAL, now + self.rules.drain_timeout, actor=actor)
-        self.record(Kind.REMOVED, server.address, now, why, actor=actor)
-        if not server.wanted:
-            self.move(server, Trigger.RELIEVED, now, "removal")
+    def forget(self, server: Server) -> None:
+        row = self.rows[server.address.named]
+        del self.servers[server.address]
+        row.servers.remove(server)
+        if not row.servers:
+            del self.rows[row.address]
 
-    def evict(self, server: Server, reason: Reason, deadline: float, **terms: Any) -> None:
+    def evict(self, server: Server, reason: Reason, now: float, deadline: float, **terms: Any) -> None:
         """Have the connections that are open now closed by the deadline. ``terms`` are ``Eviction``'s."""
-        server.evictions[reason] = Eviction(self.next_serial, server.connections, deadline, **terms)
+        server.evictions[reason] = Eviction(self.next_serial, server.connections, now, deadline, **terms)
 
-    def move(self, server: Server, trigger: Trigger, now: float, reason: str, detail: str = "") -> bool:
+    def move(
+        self, server: Server, trigger: Trigger, now: float, reason: str, detail: str = "", **more: Any
+    ) -> bool:
         """Whether the trigger changed the server's state."""
         previous, state = server.state, successor(server.state, trigger)
+        if state is previous:
+            return False
+        server.state, server.since = state, now
+        row = self.rows[server.address.named]
+        shown = self._show_state(row, now, reason, self._with_ip(server.address, detail), **more)
+        if not shown and FAILED in (previous, state) and state is not STANDBY:
+            self.record(
+                Kind.OUTAGE if state is FAILED else Kind.RETURN, server.address, now, reason, detail, **more
+            )
+        return True
+
+    def _show_state(self, row: Row, now: float, reason: str, detail: str, **more: Any) -> bool:
+        previous, state = row.state, row.best.state
         if state is not previous:
-            server.state, server.since = state, now
-            self.record(Kind.TRANSITION, server.address, now, reason, detail, previous=previous)
+            row.state, row.since = state, now
+            self.record(Kind.TRANSITION, row.address, now, reason, detail, previous=previous, **more)
         return state is not previous
 
+    def _with_ip(self, address: Address, detail: str) -> str:
+        row = self.rows.get(address.named)
+        if isinstance(address, ResolvedAddress) and row and len(row.servers) > 1:
+            return f"at {address.ip}: {detail}" if detail else f"at {address.ip}"
+        return detail
+
     def record(
-        self, kind: Kind, address: Address, now: float, reason: str, detail: str = "", **more: Any
+        self, kind: Kind, address: Address | None, now: float, reason: str, detail: str = "", **more: Any
     ) -> None:
         """``more`` holds ``Event``'s optional fields."""
-        state = server.state if (server := self.servers.get(address)) else None
-        self._emit(Event(now, address, kind, reason, detail, state, address == self.default, **more))
+        if address is None:
+            self._emit(Event(now, None, kind, reason, detail, None, False, **more))
+            return
+        name, detail = address.named, self._with_ip(address, detail)
+        state = row.state if (row := self.rows.get(name)) else None
+        self._emit(Event(now, name, kind, reason, detail, state, name == self.default, **more))

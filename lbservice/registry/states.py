@@ -23,10 +23,11 @@ class State(IntEnum):
 class Trigger(Enum):
     JOINED = "joins the list"
     PASSED = "a check passes"
-    ROSE = "rise passes in a row"
+    ROSE = "rise passes in a row, when new or restarted"
+    MENDED = "the same, after errors or timeouts"
     AGED = "60 s go by"
     CHOSEN = "takes the traffic"
-    RELIEVED = "drained, removed or failed back from"
+    RELIEVED = "drained, removed or passed over"
     FELL = "fall failures, a shutdown or a failed dial"
     KEPT = "leaves the list, and is kept"
 
@@ -39,6 +40,7 @@ TRANSITIONS: dict[Trigger, tuple[frozenset[State], State]] = {
     Trigger.JOINED: (frozenset({STANDBY}), UNCHECKED),
     Trigger.PASSED: (frozenset({UNCHECKED, FAILED}), RECOVERING),
     Trigger.ROSE: (frozenset({RECOVERING}), PREFERRED),
+    Trigger.MENDED: (frozenset({RECOVERING}), HEALTHY),
     Trigger.AGED: (frozenset({PREFERRED}), HEALTHY),
     Trigger.CHOSEN: (frozenset({PREFERRED, HEALTHY}), ACTIVE),
     Trigger.RELIEVED: (frozenset({ACTIVE}), HEALTHY),

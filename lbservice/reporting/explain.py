@@ -11,7 +11,7 @@ from lbservice.registry.closing import find_refuge, grace
 from lbservice.registry.events import Reason
 from lbservice.registry.registry import Registry
 from lbservice.registry.rules import Policy
-from lbservice.registry.server import Drain, Server
+from lbservice.registry.server import Drain, Row, Server
 from lbservice.registry.states import ACTIVE, FAILED, RECOVERING, STANDBY, Status
 
 _EXPIRY_WARNING = 14 * 86400
@@ -19,6 +19,7 @@ _EXPIRY_WARNING = 14 * 86400
 _TROUBLES = {
     Outcome.REFUSED: ("refuses connections", "refuse connections"),
     Outcome.TIMEOUT: ("does not answer in time", "do not answer in time"),
+    Outcome.NO_SOURCE: ("is out of this node's reach", "are out of this node's reach"),
     Outcome.SHUTDOWN: ("is shutting down", "are shutting down"),
     Outcome.OWN_ADDRESS: ("is this pool's own address", "are this pool's own address"),
 }
@@ -27,6 +28,8 @@ _TROUBLES = {
 def _trouble(server: Server) -> tuple[str, str]:
     if server.drain:
         return ("is drained", "are drained")
+    if server.state is FAILED and server.slow:
+        return ("passes its checks, but too late", "pass their checks, but too late")
     if server.state is FAILED and server.health.trouble:
         return _TROUBLES.get(server.health.trouble.cause, ("fails its checks", "fail their checks"))
     if server.state is RECOVERING:
@@ -52,19 +55,34 @@ def _troubles(listed: Sequence[Server]) -> str:
 
 
 def condition(registry: Registry, now: float) -> str:
-    listed = [server for server in registry.servers.values() if server.listed]
+    guard = registry.guard
+    if not guard.is_on:
+        return _condition(registry, now)
+    return (
+        f"{_condition(registry, now)} The stampede guard spreads new connections for another "
+        f"{span(math.ceil(guard.until - now))}, since {guard.refuge} failed soon after taking the clients."
+    )
+
+
+def _condition(registry: Registry, now: float) -> str:
+    listed = [row.best for row in registry.rows.values() if row.listed]
     lasted = f"for {span(math.floor(now - registry.status_since))}"
     if registry.status is Status.OK:
-        subject = {1: "The only server has", 2: "Both servers have"}.get(len(listed))
-        return f"{subject or f'All {len(listed)} servers have'} been good {lasted}."
+        subjects = {
+            0: "The default, which is the only server, has",
+            1: "The only server has",
+            2: "Both servers have",
+        }
+        return f"{subjects.get(len(listed), f'All {len(listed)} servers have')} been good {lasted}."
     if registry.status is Status.DEGRADED:
-        share = f"{len(registry.good)} of {len(listed)} servers good"
+        share = f"{sum(server.good for server in listed)} of {len(listed)} servers good"
         return f"Degraded {lasted}, with {share}: {_troubles(listed)}."
     first = registry.first_choice()
     if first is None:
         drained = any(server.drain for server in registry.servers.values())
         cause = "everything is drained" if drained else _troubles(listed)
-        return f"Refusing every new connection {lasted}: {cause}."
+        strict = ", since the pool is strict" if registry.rules.strict else ""
+        return f"Refusing every new connection {lasted}{strict}: {cause}."
     server = registry.servers[first]
     if server.state is STANDBY:
         return (
@@ -79,18 +97,35 @@ def next_connection(registry: Registry, now: float) -> tuple[Address | None, str
     if address is None:
         return None, "no server can be tried"
     server = registry.servers[address]
-    if server.good and registry.rules.policy is Policy.SPREAD:
-        why = "no good server has fewer connections"
+    others = [other for other in registry.good if other is not server]
+    if server.good and registry.guard.is_on:
+        why = "the stampede guard is on, and no steady server has fewer connections"
+    elif server.good and registry.rules.policy is Policy.SPREAD:
+        alike = all(other.is_next for other in others)
+        why = f"no {'good' if alike else 'steady and preferred'} server has fewer connections"
+    elif server.good and registry.pinned == address.named:
+        why = "an operator failed back to it"
+    elif others and all(other.preference > server.preference for other in others):
+        why = "it is the best match for prefer"
+    elif server.state is not ACTIVE and (passed_over := [o for o in others if o.suspect or o.setbacks.hold]):
+        first = max(passed_over, key=lambda other: other.state)
+        why = f"{first.address.label} is {'suspect' if first.suspect else 'held down'}, and goes behind it"
     elif server.state is ACTIVE:
         why = f"it has been the active server for {span(math.floor(now - server.since))}"
     elif server.good and sum(other.state is server.state for other in registry.good) > 1:
         why = f"no server is active, and this node ranks it first of the {server.state.name} ones"
     elif server.good:
         why = "no server is active, and it is in the best state"
+    elif server.slow:
+        why = "nothing better is left, and it is only slow"
     elif registry.is_last_resort(address):
         why = "nothing better is left, and failing servers take turns"
     elif server.state is STANDBY:
-        why = "no listed server works, and it is kept to fall back on"
+        why = (
+            "no listed server works, and it is kept to fall back on"
+            if registry.listed
+            else "no server is listed"
+        )
     else:
         why = "no server is good yet, and it is the closest to it"
     return address, why
@@ -100,49 +135,63 @@ def fate(registry: Registry, server: Server, last_byte: float, now: float) -> st
     """What will happen to the server's connections, if anything."""
     if not server.connections:
         return None
-    if server.failing:
+    if server.failing and not registry.rules.strict:
         if find_refuge(server, registry.servers.values()) is None:
             return "kept, since no other server is known to work"
         until, why = grace(server, registry.rules, last_byte)
         if not server.drain or until < server.drain.deadline:
-            return f"kept for {span(math.ceil(max(until - now, 0)))} more: {why}" if why else "closing"
+            closing = (
+                "closed a share at a time, for the stampede guard" if registry.guard.is_on else "closing"
+            )
+            return f"kept for {span(math.ceil(until - now))} more: {why}" if until > now else closing
     if waiting := [(e.deadline, reason) for reason, e in server.evictions.items() if e.surplus]:
         deadline, reason = min(waiting)
         if reason is Reason.REMOVAL and not registry.good:
             return "kept until a listed server is good"
         return f"closed within {span(math.ceil(max(deadline - now, 0)))}, for {reason}"
-    return "moved as soon as a listed server is good" if server.state is STANDBY else None
+    return "moved as soon as a listed server is good" if server.state is STANDBY and registry.listed else None
+
+
+def notes(server: Server, rescued: int, now: float) -> Iterator[str]:
+    if server.suspect:
+        again = "suspect again and again" if server.suspicion.keeps_losing else "suspect"
+        yield f"{again}, so it goes behind the other good servers: {server.suspicion.reason}"
+    if hold := server.setbacks.hold:
+        left = span(math.ceil(hold.until - now))
+        yield f"in {hold.reason}, behind the steady servers, for {left} more: {hold.detail}"
+    if rescued:
+        yield f"races have lately rescued {plural(rescued, 'new connection')} from it"
 
 
 def _new_ones(registry: Registry, leaving: Address) -> str:
-    rest = [address for address in registry.dial_order() if address != leaving]
+    rest = [address for address in registry.dial_order() if address.named != leaving]
     if not rest:
         return "new ones are refused, since no other server is left"
-    others = sum(server.address != leaving for server in registry.good)
+    others = len({server.address.named for server in registry.good} - {leaving})
     if registry.rules.policy is Policy.SPREAD and others > 1:
         return f"new ones go to the other {others} good servers"
     return f"new ones go to {rest[0]}" + ("" if registry.servers[rest[0]].good else ", which is not good")
 
 
 def drain_effect(registry: Registry, address: Address, drain: Drain, now: float) -> str:
-    server = registry.find(address)
+    row = registry.find(address)
     left = round(drain.deadline - now, 1)
     when = f"in {span(left)}" if left > 0 else "now"
     if drain.over and left > 0:
         when += f", evenly over the last {span(min(drain.over, left))}"
-    return f"Closes {plural(server.connections, 'connection')} {when}; {_new_ones(registry, server.address)}."
+    return f"Closes {plural(row.connections, 'connection')} {when}; {_new_ones(registry, address)}."
 
 
 def undrain_effect(registry: Registry, address: Address) -> str:
-    server = registry.servers.get(address)
-    if server is None:
+    row = registry.rows.get(address)
+    if row is None:
         return "Lifts the mark, so that the server gets traffic if it joins the list again."
     later = (
         "can take new connections again"
-        if server.good_unless_drained
+        if row.best.good_unless_drained
         else "is tried again, but is not good yet"
     )
-    return f"Closes nothing. {server.address} {later}; open connections stay where they are."
+    return f"Closes nothing. {address} {later}; open connections stay where they are."
 
 
 def removal_effect(registry: Registry, address: Address) -> str:
@@ -165,9 +214,13 @@ def expiry_warning(what: str, expiry: float | None, wall_now: float) -> str | No
     return f"{what} expires in {span(expiry - wall_now)}" if expiry > wall_now else f"{what} has expired"
 
 
-def server_warnings(server: Server, wall_now: float) -> tuple[str, ...]:
+def server_warnings(row: Row, wall_now: float) -> tuple[str, ...]:
+    server = row.best
     warnings = [server.check_warning, expiry_warning("its certificate", server.certificate_expiry, wall_now)]
-    if server.is_own:
+    for other in row.servers:
+        if other is not server and other.failing and other.health.trouble and not server.failing:
+            warnings.append(f"its address {other.address.dialled.host} fails: {other.health.trouble.detail}")
+    if any(other.is_own for other in row.servers):
         warnings.append("this is the pool's own listening address, so it is never dialled")
     if server.drain_set_aside:
         warnings.append("its fleet drain is set aside, since it would leave no good server")

@@ -6,11 +6,24 @@ from lbservice.base.address import Address
 from lbservice.base.clock import Alarm, Clock
 from lbservice.base.log import Log
 from lbservice.base.text import span
-from lbservice.proxy.factory import Connection
+from lbservice.proxy.connection import Connection
 from lbservice.registry.events import Event, Kind, Reason
 from lbservice.registry.states import FAILED, State
 
 _MOST_LISTED = 100
+_OPENINGS = {
+    Kind.CAUSE: "Server {server} fails in another way",
+    Kind.OUTAGE: "Server {server} is failing",
+    Kind.RETURN: "Server {server} passes again",
+    Kind.LOST: "Lost {count} connections to server {server}",
+    Kind.RESCUED: "Rescued {count} new connections from server {server}",
+    Kind.SUSPECT: "Server {server} is suspect",
+    Kind.HOLD_DOWN: "Holding down server {server}",
+    Kind.CLEARED: "Server {server} is cleared",
+    Kind.STAMPEDE: "Stampede guard on for load balancer {pool}, after server {server} fell",
+    Kind.STEADY: "Stampede guard off for load balancer {pool}",
+}
+_ALARMING = (Kind.OUTAGE, Kind.LOST, Kind.SUSPECT, Kind.STAMPEDE)
 
 
 def describe_list(listed: Iterable[Address], default: Address | None) -> str:
@@ -45,9 +58,14 @@ def log_event(log: Log, pool: str, event: Event) -> None:
             line = f"No longer draining server {server} ({cause})"
         case Kind.FAILBACK:
             line = f"Failing back to server {server} ({cause})"
+        case Kind.REFUSED:
+            # ``RefusalDigest`` logs these, at a slower pace.
+            return
+        case _:
+            line = f"{_OPENINGS[event.kind].format(server=server, count=event.count, pool=pool)} ({cause})"
     fell = event.kind is Kind.TRANSITION and event.state is FAILED
     cut = event.kind is Kind.CLOSED and event.reason == Reason.FAILURE
-    (log.warning if fell or cut else log.info)(
+    (log.warning if fell or cut or event.kind in _ALARMING else log.info)(
         line,
         server=str(event.server),
         kind=event.kind,

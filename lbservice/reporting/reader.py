@@ -1,25 +1,25 @@
 """Takes snapshots of a running pool. Only this module and ``explain`` look into the registry for readers."""
 
-from collections.abc import Callable, Iterable, Sequence
+import heapq
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import islice
 
-from lbservice.base.address import Address
+from lbservice.base.address import Address, ResolvedAddress
 from lbservice.base.clock import Clock, WallClock
 from lbservice.config.credentials import Credentials
 from lbservice.config.settings import PoolSettings
 from lbservice.discovery.follower import Health
-from lbservice.proxy.factory import ProxyFactory, Traffic
+from lbservice.proxy.factory import ProxyFactory
 from lbservice.registry.health import Check
 from lbservice.registry.registry import Registry
+from lbservice.registry.server import Row
 from lbservice.reporting import explain
 from lbservice.reporting import snapshot as frozen
 from lbservice.reporting.build import VERSION
 from lbservice.reporting.snapshot import Time
 from lbservice.reporting.trends import Trend, Trends
-
-_NO_TRAFFIC = Traffic()
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class PoolReader:
             explain.expiry_warning("the checks' client certificate", expiry, now + offset),
             *explain.pool_warnings(registry, discovery.needs_no_server),
         ]
-        shown = registry.servers if only is None else [a for a in only if a in registry.servers]
+        shown = registry.rows if only is None else [a for a in only if a in registry.rows]
         return frozen.PoolSnapshot(
             name=self.name,
             node=self.node,
@@ -76,8 +76,10 @@ class PoolReader:
             sources=tuple(_source(health, offset) for health in setup.sources),
             client_certificate_expiry=None if expiry is None else Time(expiry),
             last_incident=None,
-            absent_drains=tuple(str(a) for a in registry.drains.local if a not in registry.servers),
+            absent_drains=tuple(str(a) for a in registry.drains.local if a not in registry.rows),
             servers=tuple(self._server(address, now, offset) for address in shown),
+            strict=registry.rules.strict,
+            stampede_guard_until=Time(registry.guard.until + offset) if registry.guard.is_on else None,
         )
 
     def server(self, address: Address, *, may_be_gone: bool = False) -> frozen.ServerSnapshot:
@@ -88,12 +90,16 @@ class PoolReader:
 
     def counters(self) -> frozen.PoolCounters:
         servers = []
-        for address in self._registry.servers:
-            trend, traffic = self._trends.of(address), self._factory.traffic.get(address, _NO_TRAFFIC)
+        for address, row in self._registry.rows.items():
+            trend = self._trends.of(address)
             counts = dict(trend.checks), dict(trend.transitions), dict(trend.closings)
-            servers.append(
-                frozen.ServerCounters(*counts, traffic.from_clients.bytes, traffic.from_server.bytes)
+            races = dict(trend.rescues), dict(trend.demotions)
+            traffic = [found for s in row.servers if (found := self._factory.traffic.get(s.address))]
+            sent, received = (
+                sum(t.from_clients.bytes for t in traffic),
+                sum(t.from_server.bytes for t in traffic),
             )
+            servers.append(frozen.ServerCounters(*counts, *races, sent, received))
         dials = deepcopy(self._factory.context.stats)
         return frozen.PoolCounters(dials, self._factory.refused.copy(), tuple(servers))
 
@@ -101,18 +107,19 @@ class PoolReader:
         return deepcopy(self._trends.of(address))
 
     def oldest_connections(self, address: Address, most: int) -> list[frozen.ConnectionSnapshot]:
-        now = self._clock.seconds()
+        now, row = self._clock.seconds(), self._registry.rows.get(address)
+        each = [self._factory.connections_to(server.address) for server in row.servers] if row else []
         return [
             frozen.ConnectionSnapshot(
                 str(c.client_address), now - c.opened, c.stream.bytes_from_client, c.stream.bytes_from_server
             )
-            for c in islice(self._factory.connections_to(address), most)
+            for c in islice(heapq.merge(*each, key=lambda c: c.serial), most)
         ]
 
     def _server(self, address: Address, now: float, offset: float) -> frozen.ServerSnapshot:
         """``offset`` turns a monotonic time into wall time."""
-        server, drain = self._registry.servers.get(address), self._drain(address, offset)
-        if server is None:
+        row, drain = self._registry.rows.get(address), self._drain(address, offset)
+        if row is None:
             return frozen.ServerSnapshot(
                 str(address),
                 None,
@@ -130,20 +137,29 @@ class PoolReader:
                 None,
                 None,
             )
-        check, expiry = server.health.last_check, server.certificate_expiry
+        server = row.best
+        check, expiry, hold = server.health.last_check, server.certificate_expiry, server.setbacks.hold
+        fates = (
+            explain.fate(self._registry, s, self._factory.last_byte(s.address), now) for s in row.servers
+        )
         return frozen.ServerSnapshot(
             address=str(address),
-            state=server.state.name,
-            since=Time(server.since + offset),
+            state=row.state.name,
+            since=Time(row.since + offset),
             good=server.good,
             failing=server.failing,
-            listed=server.listed,
-            default=server.is_default,
-            removed=not server.wanted,
-            source=self._origin(address, server.listed),
-            connections=server.connections,
-            fate=explain.fate(self._registry, server, self._factory.last_byte(address), now),
-            warnings=explain.server_warnings(server, now + offset),
+            listed=row.listed,
+            default=row.is_default,
+            removed=not row.wanted,
+            source=self._origin(address, row.listed),
+            connections=row.connections,
+            fate=next(filter(None, fates), None),
+            warnings=explain.server_warnings(row, now + offset),
+            suspect=server.suspect,
+            slow=server.slow,
+            hold=frozen.HoldSnapshot(hold.reason, Time(hold.until + offset)) if hold else None,
+            notes=tuple(explain.notes(server, self._trends.of(address).latest_rescues(now), now)),
+            addresses=tuple(_addresses(row, offset)),
             drain=drain,
             last_check=None if check is None else _check(check, offset),
             certificate_expiry=None if expiry is None else Time(expiry),
@@ -168,6 +184,15 @@ class PoolReader:
 def _check(check: Check, offset: float) -> frozen.CheckSnapshot:
     latency = round(check.ended - check.began, 6)
     return frozen.CheckSnapshot(Time(check.ended + offset), check.ok, latency, check.detail)
+
+
+def _addresses(row: Row, offset: float) -> Iterator[frozen.AddressSnapshot]:
+    for server in row.servers:
+        if isinstance(server.address, ResolvedAddress):
+            check = _check(last, offset) if (last := server.health.last_check) else None
+            yield frozen.AddressSnapshot(
+                server.address.ip, server.state.name, not server.outdated, server.connections, check
+            )
 
 
 def _source(health: Health, offset: float) -> frozen.SourceSnapshot:

@@ -42,6 +42,23 @@ class DrainSnapshot(Struct, frozen=True):
     set_aside: bool
 
 
+class HoldSnapshot(Struct, frozen=True):
+    """A good server waits behind the steady ones. The reason is hold-down or warm-up."""
+
+    reason: str
+    until: Time
+
+
+class AddressSnapshot(Struct, frozen=True):
+    """One of a name's IP addresses. One that the name no longer has is shown until it is empty."""
+
+    ip: str
+    state: StateName
+    current: bool
+    connections: int
+    last_check: CheckSnapshot | None
+
+
 class ServerSnapshot(Struct, frozen=True):
     """Its state is null only in the answer to a change, if the server is gone by then."""
 
@@ -60,6 +77,11 @@ class ServerSnapshot(Struct, frozen=True):
     drain: DrainSnapshot | None
     last_check: CheckSnapshot | None
     certificate_expiry: Time | None
+    suspect: bool = False
+    slow: Annotated[bool, Meta(description="Its checks pass, but after their timeout.")] = False
+    hold: HoldSnapshot | None = None
+    notes: Annotated[tuple[str, ...], Meta(description="Why it is passed over, and what races saved.")] = ()
+    addresses: tuple[AddressSnapshot, ...] = ()
 
     @property
     def drained(self) -> bool:
@@ -121,6 +143,8 @@ class PoolSnapshot(Struct, frozen=True):
     last_incident: IncidentSnapshot | None
     absent_drains: tuple[str, ...]
     servers: tuple[ServerSnapshot, ...]
+    strict: bool = False
+    stampede_guard_until: Time | None = None
 
     @property
     def has_good_server(self) -> bool:
@@ -141,6 +165,8 @@ class ServerCounters(Struct, frozen=True):
     checks: Mapping[str, int]
     transitions: Mapping[str, int]
     closings: Mapping[str, int]
+    rescues: Mapping[str, int]
+    demotions: Mapping[str, int]
     bytes_to_server: int
     bytes_to_client: int
 

@@ -50,7 +50,7 @@ class Control:
         return self._registry.can_spare(address)
 
     def preview_drain(self, address: Address, request: DrainRequest) -> str:
-        drain = self._plan_drain(address, request, "", force=True)
+        drain = self._registry.plan_drain(address, self._asked_drain(request, ""), True)
         return explain.drain_effect(self._registry, address, drain, self._clock.seconds())
 
     def preview_undrain(self, address: Address) -> str:
@@ -70,22 +70,22 @@ class Control:
         self._check_list([other for other in listed if other != address])
         return effect
 
-    def _plan_drain(self, address: Address, request: DrainRequest, actor: str, force: bool) -> Drain:
+    def _asked_drain(self, request: DrainRequest, actor: str) -> Drain:
         timeout = request.timeout
         if timeout is None:
             timeout = max(self._settings().drain_timeout, request.over)
         if request.over > timeout:
             raise BadInput(f"over: {span(request.over)} does not fit in a timeout of {span(timeout)}")
         now = self._clock.seconds()
-        drain = Drain(now, now + timeout, request.over, request.reason, actor)
-        return self._registry.plan_drain(address, drain, force)
+        return Drain(now, now + timeout, request.over, request.reason, actor)
 
     async def drain(self, address: Address, request: DrainRequest, actor: str) -> None:
         async with self._changing():
-            drain = self._plan_drain(address, request, actor, request.force)
+            asked = self._asked_drain(request, actor)
+            drain = self._registry.plan_drain(address, asked, request.force)
             marks = {**self._registry.drains.local, address: drain}
             await self._save("drains", dump_drains(marks, self._wall))
-            self._registry.drain(address, drain, self._clock.seconds())
+            self._registry.drain(address, drain, self._clock.seconds(), asked)
 
     async def undrain(self, address: Address, actor: str) -> None:
         """Applies even if it cannot be stored: it may be what ends an outage."""

@@ -42,9 +42,7 @@ class Driver:
                 progress = False
                 for order in orders:
                     if count := proxy.close(order.server, order.count, order.serials, order.reason):
-                        registry.note_closing(
-                            order.server, count, order.reason, order.detail, now, order.actor
-                        )
+                        registry.note_order_done(order, count, now)
                         progress = True
         finally:
             self._awake = False

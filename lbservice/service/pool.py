@@ -18,6 +18,7 @@ from lbservice.discovery.pool_discovery import PoolDiscovery
 from lbservice.discovery.sources import Source, SourceContext
 from lbservice.fleet.member import FleetMember
 from lbservice.health.agent import AgentContext, Agents, Plan
+from lbservice.health.names import Names
 from lbservice.health.probes import make_probe
 from lbservice.net.channel import Connector
 from lbservice.net.dial import Dialer
@@ -26,18 +27,22 @@ from lbservice.net.poller import Poller
 from lbservice.net.proxy_protocol import local_header
 from lbservice.net.resolver import Resolver
 from lbservice.proxy.capacity import Descriptors
-from lbservice.proxy.factory import Connection, Limits, ProxyFactory
+from lbservice.proxy.connection import Connection
+from lbservice.proxy.factory import ProxyFactory
 from lbservice.proxy.race import RaceContext
 from lbservice.proxy.relay import Relay
 from lbservice.proxy.stats import DialStats
+from lbservice.proxy.tallies import Tallies
+from lbservice.proxy.upkeep import Limits
 from lbservice.registry.events import Event
 from lbservice.registry.registry import Registry
-from lbservice.registry.rules import Policy, Rules
+from lbservice.registry.rules import Rules
 from lbservice.reporting.narration import RefusalDigest, describe_list, log_connection, log_event
 from lbservice.reporting.reader import PoolReader, PoolSetup
 from lbservice.reporting.trends import Trends
 from lbservice.service.control import Control
 from lbservice.service.driver import Driver
+from lbservice.service.rules import RulesKeeper
 from lbservice.store.history import History
 from lbservice.store.records import load_drains
 from lbservice.store.store import Store
@@ -87,12 +92,21 @@ class Pool:
         self._connector = Connector(reactor, self._dialer.dial)
         self._refusals = RefusalDigest(reactor, self.log)
         races = RaceContext(
-            reactor, self.registry, self._dialer.dial, resources.stalls, resources.descriptors, DialStats()
+            reactor,
+            self.registry,
+            self._dialer.dial,
+            resources.poller,
+            resources.stalls,
+            resources.descriptors,
+            DialStats(),
+            Tallies(reactor, self.registry),
         )
         self.factory = ProxyFactory(races, resources.relay, self._refusals.note)
         self._agents = Agents(
             AgentContext(reactor, self.registry, resources.stalls, random.random, self._note_check)
         )
+        self._rules = RulesKeeper(reactor, self.registry, resources.lookups)
+        self._names = Names(reactor, self.registry, resources.resolver, self._dialer.is_direct)
         context = SourceContext(reactor, self.log, self, resources.files, resources.lookups)
         self._discovery = PoolDiscovery(context, self.membership, self._dialer)
         self._fleet = FleetMember(
@@ -137,7 +151,7 @@ class Pool:
         now = self._resources.reactor.seconds()
         is_new = self._announced is None
         self.settings, self.listening = settings, listening
-        self._dialer.proxy, self._dialer.own_listeners = settings.proxy, listening
+        self._dialer.own_listeners = listening
         self.factory.context.connect_timeout = settings.connect_timeout
         self.factory.configure(
             Limits(
@@ -145,12 +159,11 @@ class Pool:
                 settings.idle_timeout,
                 settings.max_connections,
                 settings.proxy_protocol,
+                settings.race_handshakes,
+                settings.dead_peer_timeout,
             )
         )
-        check = settings.check
-        self.registry.set_rules(
-            Rules(Policy(settings.policy), check.rise, check.fall, settings.drain_timeout), now
-        )
+        self._rules.configure(settings)
         self.credential_watch.follow(settings, credentials)
         self._use_credentials(credentials)
         if self._changed("listening", tuple(listening)):
@@ -158,7 +171,7 @@ class Pool:
             self.log.info(
                 f"Running load balancer {self.name} {' '.join(map(str, listening))} -> {self._announced}"
             )
-        if is_new and not self.registry.servers:
+        if is_new and (settings.strict or not self.registry.servers):
             self.factory.context.patient_until = now + _WAIT_FOR_FIRST_LIST
 
     @property
@@ -173,7 +186,8 @@ class Pool:
         self.factory.stop(why)
         for part in (self._agents, self._discovery, self._fleet, self.credential_watch, self.trends):
             part.stop()
-        self._refusals.stop()
+        for helper in (self._refusals, self._rules, self._names):
+            helper.stop()
         self._resources.descriptors.reserve(self.name, 0)
 
     # What discovery needs to know
@@ -194,7 +208,8 @@ class Pool:
         )
 
     def _setup(self) -> PoolSetup:
-        warnings = [*self.credentials.warnings, self.credential_watch.problem]
+        warnings = [*self.credentials.warnings, self.credential_watch.problem, self._rules.problem]
+        warnings.append(self._discovery.problem)
         warnings += [warning for source in self.sources for warning in source.warnings]
         sources = [source.health for source in self.sources]
         return PoolSetup(self.settings, self.credentials, self.listening, sources, warnings)
@@ -206,6 +221,7 @@ class Pool:
 
     def _use_credentials(self, credentials: Credentials) -> None:
         self.credentials = credentials
+        self._dialer.proxy = credentials.proxy
         settings = self.settings
         if self._changed("warnings", credentials.warnings):
             for warning in credentials.warnings:
@@ -234,7 +250,8 @@ class Pool:
     def _follow_registry(self) -> None:
         servers = self.registry.servers
         self._agents.follow(servers)
-        self.trends.follow(servers)
+        self._names.follow()
+        self.trends.follow(self.registry.rows)
         for table in (self.factory.traffic, self._check_warnings):
             for address in [address for address in table if address not in servers]:
                 del table[address]
@@ -248,11 +265,11 @@ class Pool:
         self.trends.note_event(event)
 
     def _note_check(self, address: Address, passed: bool, latency: float) -> None:
-        self.trends.note_check(address, passed, latency)
+        self.trends.note_check(address.named, passed, latency)
         server = self.registry.servers[address]
         if not passed and server.health.last_check is not None:
             self.log.debug(
-                f"Check of {address} failed: {server.health.last_check.detail}", server=str(address)
+                f"Check of {address.label} failed: {server.health.last_check.detail}", server=str(address)
             )
         if server.check_warning and server.check_warning != self._check_warnings.get(address):
             self.log.warning(f"Server {address}: {server.check_warning}", server=str(address))

@@ -35,7 +35,7 @@ class History:
             self.last_id,
             when,
             pool,
-            str(event.server),
+            str(event.server or ""),
             str(event.kind),
             str(event.reason),
             event.detail,

@@ -13,7 +13,7 @@ def gaps(world, server, seconds):
 
 
 def test_checks_come_an_interval_apart_with_jitter():
-    found = gaps(World(), A, 200)
+    found = gaps(World([A]), A, 200)
     assert 0.9 <= min(found) < 0.92 and 1.08 < max(found) <= 1.1
 
 
@@ -23,18 +23,18 @@ def test_checks_hurry_while_a_server_is_on_its_way_to_failed():
     assert gaps(world, A, 5)[:4] == pytest.approx([0.5, 0.5, 1, 1], rel=0.1)
 
 
-def test_only_one_check_is_in_flight():
-    world = World()
+def test_a_hung_server_gets_two_second_opinions_and_then_one_check_in_each_timeout():
+    world = World().run(3)
     world.replan(interval=0.1, timeout=2)
-    world.set_mode(Mode.HUNG, A)
-    assert gaps(world, A, 9) == pytest.approx([2] * 4)
+    world.run(1).set_mode(Mode.HUNG, A)
+    assert gaps(world, A, 9) == pytest.approx([0.8, 0.8, 2, 2, 2])
 
 
 def test_kept_servers_rest_until_they_are_needed():
     world = World([A], default=D)
     world.set_members([A], default=D, kept=[B])
-    assert min(gaps(world.run(5), B, 60)) >= 9
     assert max(gaps(world, D, 10)) <= 1.1
+    assert min(gaps(world, B, 60)) >= 9
     world.set_mode(Mode.DEAD, A)
     assert max(gaps(world.run(2.3), B, 3)) <= 1.1
 

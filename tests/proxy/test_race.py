@@ -2,7 +2,7 @@
 
 import pytest
 
-from lbservice.proxy.factory import Limits
+from lbservice.proxy.upkeep import Limits
 from lbservice.registry.states import FAILED, PREFERRED
 from tests.support.world import A, B, C, D, Mode, World
 

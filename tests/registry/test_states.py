@@ -117,7 +117,7 @@ def test_a_dial_from_before_the_recovery_does_not_undo_it():
     pool = Pool([A]).check(A, ERROR, ERROR, ERROR)
     began = pool.tick()
     pool.good(A).fail_dial(A, Outcome.TIMEOUT, began)
-    assert pool.states == {A: PREFERRED}
+    assert pool.states == {A: HEALTHY}
 
 
 def test_a_local_dial_error_is_not_the_servers_fault():

@@ -3,7 +3,10 @@
 import heapq
 import itertools
 import random
+from collections import Counter, defaultdict
 from enum import Enum
+
+from twisted.internet.defer import Deferred
 
 from lbservice.base.address import Address
 from lbservice.base.clock import StallDetector, sleep
@@ -11,15 +14,18 @@ from lbservice.base.outcome import Fault, Finding, Outcome
 from lbservice.health.agent import AgentContext, Agents, Plan
 from lbservice.net.dial import Pending, connect
 from lbservice.proxy.capacity import Descriptors
-from lbservice.proxy.factory import Limits, ProxyFactory
+from lbservice.proxy.factory import ProxyFactory
 from lbservice.proxy.race import RaceContext
 from lbservice.proxy.relay import Ending
 from lbservice.proxy.stats import DialStats
+from lbservice.proxy.tallies import Tallies
+from lbservice.proxy.upkeep import Limits
 from lbservice.registry.events import Kind
 from lbservice.registry.registry import Registry
 from lbservice.registry.rules import Rules
 from lbservice.registry.server import Drain
 from lbservice.service.driver import Driver
+from tests.support.hellos import client_hello
 
 A, B, C, D, E = ADDRESSES = [Address(f"{name}.invalid", 6443) for name in "abcde"]
 LATENCY = 0.002
@@ -77,36 +83,91 @@ class FakeClock:
 class Mode(Enum):
     UP = "up"
     SLOW_TO_ACCEPT = "accepts after 0.4 s"
+    SLOW_HANDSHAKES = "answers a new connection after 0.6 s"
+    SLOW_CHECKS = "passes its checks after 1.5 s"
     UNAUTHORIZED = "answers checks with 401"
     NOT_READY = "answers checks with 500"
+    CAPACITY = "answers checks with 500 while it has over its capacity of clients"
     SHUTTING_DOWN = "announces its shutdown"
     OVERLOADED = "misses its checks, but serves"
+    FLICKERS = "answers one check in six, and sends a byte now and then"
     HUNG = "accepts, and answers nothing"
+    NEW_ONES_HANG = "serves its old connections, and answers no new one"
+    NEW_ONES_CLOSE = "serves its old connections, and closes new ones at once"
     NOT_LISTENING = "refuses, but finishes its requests"
     DEAD = "refuses, and has reset its connections"
     VANISHED = "answers no packet"
+    NO_SOURCE = "this node has lost the address that reached it"
 
 
-_ANSWERS = {
-    Mode.UP: Outcome.PASSED,
-    Mode.SLOW_TO_ACCEPT: Outcome.PASSED,
+_SILENT = (Mode.HUNG, Mode.VANISHED, Mode.DEAD, Mode.NO_SOURCE)
+_CHECK_ANSWERS = {
     Mode.UNAUTHORIZED: Outcome.UNAUTHORIZED,
     Mode.NOT_READY: Outcome.ERROR,
     Mode.SHUTTING_DOWN: Outcome.SHUTDOWN,
 }
-_SILENT = (Mode.HUNG, Mode.VANISHED, Mode.DEAD)
+_DIAL_FAULTS = {
+    Mode.DEAD: Outcome.REFUSED,
+    Mode.NOT_LISTENING: Outcome.REFUSED,
+    Mode.NO_SOURCE: Outcome.NO_SOURCE,
+}
+HELLO = client_hello()
+PLAINTEXT = b"GET / HTTP/1.1\r\n\r\n"
 
 
 class FakeSocket:
+    """Ours to a server, or a client's to us."""
+
     def __init__(self, world, server=None, client=None):
         self._world, self.server, self.client = world, server, client
+        self.received, self.at_eof, self.on_ready = b"", False, None
+        self.asked, self._answer = False, None
+        self._fd = next(world.numbers)
         world.sockets.add(self)
+        world.by_number[self._fd] = self
+
+    def fileno(self):
+        return self._fd
 
     def setsockopt(self, *_):
         pass
 
+    def getsockopt(self, *_):
+        raise OSError("not a real socket")
+
+    def recv(self, size, flags=0):
+        data = self.received[:size]
+        if not data and not self.at_eof:
+            raise BlockingIOError
+        if not flags:
+            self.received = self.received[size:]
+        return data
+
+    def send(self, data):
+        self._world.sent.append((self.server, bytes(data)))
+        self.asked = True
+        self.consider()
+        return len(data)
+
+    def consider(self):
+        """The server answers a new connection's first bytes, if its mode lets it."""
+        mode = self._world.mode(self.server)
+        if self.asked and not self._answer and mode not in (*_SILENT, Mode.NEW_ONES_HANG):
+            delay = 0.6 if mode is Mode.SLOW_HANDSHAKES else LATENCY
+            self._answer = self._world.clock.callLater(
+                delay, self.arrive, b"" if mode is Mode.NEW_ONES_CLOSE else b"!"
+            )
+
+    def arrive(self, data):
+        self.received, self.at_eof = self.received + data, not data
+        if self.on_ready:
+            self.on_ready()
+
     def close(self):
         self._world.sockets.remove(self)
+        del self._world.by_number[self._fd]
+        if self._answer and self._answer.function:
+            self._answer.cancel()
         if self.client:
             self.client.closed()
 
@@ -118,22 +179,34 @@ class FakeProbe:
         self._world, self._address, self._sock = world, address, None
 
     async def check(self):
-        world = self._world
-        world.checks[self._address].append(world.clock.now)
+        world, address = self._world, self._address
+        world.checks[address].append(world.clock.now)
         try:
-            if world.modes[self._address] in (Mode.DEAD, Mode.NOT_LISTENING):
+            if world.mode(address) in (Mode.DEAD, Mode.NOT_LISTENING):
                 self.disconnect()
-            self._sock = self._sock or await connect(world.dial, self._address)
-            outcome = _ANSWERS.get(world.modes[self._address])
-            await sleep(world.clock, LATENCY if outcome else 1e6)
+            is_new = self._sock is None
+            if is_new:
+                world.check_connections[address] += 1
+                self._sock = await connect(world.dial, address)
+            return await self._ask(
+                is_new, world.mode(address) is Mode.FLICKERS and len(world.checks[address]) % 6
+            )
         except BaseException:
             self.disconnect()
-            world.last_failed[self._address] = world.clock.now
             raise
-        if outcome in (Outcome.PASSED, Outcome.UNAUTHORIZED):
-            world.last_passed[self._address] = world.clock.now
-        if outcome is not Outcome.PASSED:
-            world.last_failed[self._address] = world.clock.now
+
+    async def _ask(self, is_new, misses):
+        world, address = self._world, self._address
+        deaf = (*_SILENT, Mode.OVERLOADED, *[Mode.NEW_ONES_HANG] * is_new)
+        while world.mode(address) in deaf or (misses and world.mode(address) is Mode.FLICKERS):
+            await world.next_change()
+        mode = world.mode(address)
+        delays = {Mode.SLOW_CHECKS: world.slow_check, Mode.SLOW_HANDSHAKES: 0.6 if is_new else LATENCY}
+        await sleep(world.clock, delays.get(mode, LATENCY))
+        if is_new and mode is Mode.NEW_ONES_CLOSE:
+            raise Fault(Outcome.ERROR, "connection closed")
+        overloaded = mode is Mode.CAPACITY and world.load(address) > world.capacity
+        outcome = Outcome.ERROR if overloaded else _CHECK_ANSWERS.get(mode, Outcome.PASSED)
         return Finding(outcome, outcome.value)
 
     def disconnect(self):
@@ -143,25 +216,38 @@ class FakeProbe:
 
 
 class FakeStream:
-    bytes_from_client = bytes_from_server = 0
     half_closed = False
 
-    def __init__(self, world, near, far, from_server, ended):
+    def __init__(self, world, near, far, from_server, ended, sent):
         self.server, self.from_server, self.last_active = far.server, from_server, world.clock.now
         self._world, self._sockets, self._ended = world, (far, near), ended
+        self.bytes_from_client, self.bytes_from_server = sent + len(near.received), 0
+        self.client, self.opened = near.client, world.clock.now
         world.streams[self] = None
+        far.on_ready = self._hear
+        if near.received:
+            far.send(near.received)
+        if far.received:
+            self._hear()
+        elif far.at_eof:
+            world.clock.callLater(0, self._hear)
+
+    def _hear(self):
+        if self._sockets[0].at_eof:
+            self.end(Ending.SERVER_FINISHED)
+        else:
+            self.bytes_from_server, self.from_server.last = 1, self._world.clock.now
+            self.client.answered_after = self._world.clock.now - self.client.began
 
     def disown(self):
         self._ended = lambda ending: None
 
     def end(self, ending):
-        self._close()
-        self._ended(ending)
+        if self in self._world.streams:
+            self.reset()
+            self._ended(ending)
 
     def reset(self):
-        self._close()
-
-    def _close(self):
         if self in self._world.streams:
             del self._world.streams[self]
             for sock in self._sockets:
@@ -169,11 +255,12 @@ class FakeStream:
 
 
 class FakeClient:
-    """Holds one connection, and opens another a little after losing it."""
+    """Holds one connection, and opens another a little after losing it. It begins by sending ``says``."""
 
-    def __init__(self, world, retry=0.2):
-        self._world, self._retry = world, retry
+    def __init__(self, world, retry=0.2, says=PLAINTEXT):
+        self._world, self._retry, self.says = world, retry, says
         self.stream = self._again = None
+        self.cuts = 0
         self.connect()
 
     @property
@@ -181,12 +268,14 @@ class FakeClient:
         return self.stream.server if self.stream else None
 
     def connect(self):
-        self._again, self.began, self.waited = None, self._world.clock.now, None
-        sock = FakeSocket(self._world, client=self)
-        self._world.factory.buildProtocol(("client.invalid", 1)).makeConnection(sock)
+        self._again, self.began, self.waited, self.answered_after = None, self._world.clock.now, None, None
+        self.sock = FakeSocket(self._world, client=self)
+        self.sock.received = self.says
+        self._world.factory.buildProtocol(("client.invalid", 1)).makeConnection(self.sock)
 
     def closed(self):
-        self.stream = None
+        self.stream = self.sock = None
+        self.cuts += 1
         if self._retry is not None:
             self._again = self._world.clock.callLater(self._retry, self.connect)
 
@@ -200,20 +289,31 @@ class FakeClient:
 
 
 class World:
+    capacity = 40
+    slow_check = 1.5
+
     def __init__(self, listed=(A, B, C), default=None, rules=None, seed=0, descriptors=100_000):
         self.clock = clock = FakeClock()
-        self.modes = dict.fromkeys(ADDRESSES, Mode.UP)
-        self.checks = {address: [] for address in ADDRESSES}
-        self.last_passed, self.last_failed = {}, {}
+        self.modes = defaultdict(lambda: Mode.UP)
+        self.checks, self.check_connections = defaultdict(list), Counter()
         self.sockets, self.streams, self.clients = set(), {}, []
-        self.events, self.refusals, self.ends = [], [], []
+        self.numbers, self.by_number, self._changes = itertools.count(), {}, {}
+        self.events, self.refusals, self.ends, self.sent = [], [], [], []
         self.driver, self.stalls = Driver(clock), StallDetector(clock)
         self.registry = Registry(rules or Rules(), f"node{seed}", clock.now, self.on_event, self.driver.wake)
         self.descriptors = Descriptors(descriptors)
-        context = RaceContext(
-            clock, self.registry, self.dial_for_client, self.stalls, self.descriptors, DialStats()
+        tallies = Tallies(clock, self.registry)
+        races = RaceContext(
+            clock,
+            self.registry,
+            self.dial_for_client,
+            self,
+            self.stalls,
+            self.descriptors,
+            DialStats(),
+            tallies,
         )
-        self.factory = ProxyFactory(context, self, self.on_refusal)
+        self.factory = ProxyFactory(races, self, self.on_refusal)
         self.factory.configure(Limits())
         self.factory.on_end = lambda connection, why: self.ends.append(why)
         checks = AgentContext(clock, self.registry, self.stalls, random.Random(seed).random, lambda *_: None)
@@ -226,30 +326,47 @@ class World:
 
     # The network
 
+    def mode(self, address):
+        return self.modes[address]
+
+    def next_change(self):
+        change = Deferred(self._changes.pop)
+        self._changes[change] = None
+        return change
+
     def dial(self, address, done):
-        mode = self.modes[address]
-        refuses = mode in (Mode.DEAD, Mode.NOT_LISTENING)
+        mode = self.mode(address)
+        fault = mode in _DIAL_FAULTS and Fault(_DIAL_FAULTS[mode], mode.value)
         delay = {Mode.VANISHED: 1e6, Mode.SLOW_TO_ACCEPT: 0.4}.get(mode, LATENCY)
-        answer = self.clock.callLater(
-            delay, lambda: done(Fault(Outcome.REFUSED, "refused") if refuses else FakeSocket(self, address))
-        )
+        answer = self.clock.callLater(delay, lambda: done(fault or FakeSocket(self, address)))
         return Pending(answer.cancel)
 
     dial_for_client = dial
 
-    def join(self, near, far, from_client, from_server, ended):
+    def watch(self, fd, ready, writable):
+        assert self.by_number[fd].on_ready is None, "watched twice"
+        self.by_number[fd].on_ready = ready
+
+    def unwatch(self, fd):
+        assert self.by_number[fd].on_ready is not None, "not watched"
+        self.by_number[fd].on_ready = None
+
+    def join(self, near, far, from_client, from_server, ended, sent):
+        assert near.on_ready is far.on_ready is None, "relayed while it is still watched"
         client = near.client
-        client.stream = FakeStream(self, near, far, from_server, ended)
+        client.stream = FakeStream(self, near, far, from_server, ended, sent)
         client.waited = self.clock.now - client.began
         return client.stream
 
     def _chatter(self):
         for stream in list(self.streams):
-            if self.modes[stream.server] is Mode.DEAD:
+            if self.mode(stream.server) is Mode.DEAD:
                 stream.end(Ending.SERVER_RESET)
-            elif self.modes[stream.server] not in _SILENT:
+            elif self.mode(stream.server) not in _SILENT and stream.bytes_from_server and self.is_chatty:
                 stream.from_server.last = stream.last_active = self.clock.now
         self._next_chatter = self.clock.callLater(0.5, self._chatter)
+
+    is_chatty = True
 
     def on_event(self, event):
         self.events.append(event)
@@ -263,8 +380,17 @@ class World:
         self._next_chatter.cancel()
         self._chatter()
         self.modes.update(dict.fromkeys(addresses, mode))
-        for stream in [s for s in self.streams if self.modes[s.server] is Mode.DEAD]:
+        for stream in [s for s in self.streams if self.mode(s.server) is Mode.DEAD]:
             stream.end(Ending.SERVER_RESET)
+        for sock in [sock for sock in self.by_number.values() if sock.server in addresses]:
+            if mode is Mode.DEAD and sock in self.sockets:
+                sock.arrive(b"")
+            elif sock in self.sockets:
+                sock.consider()
+        for change in list(self._changes):
+            if change in self._changes:
+                del self._changes[change]
+                change.callback(None)
 
     def set_members(self, listed, default=None, kept=()):
         self.registry.set_members(list(listed), default, kept, self.clock.now, "test")
@@ -286,10 +412,10 @@ class World:
         self.registry.failback(address, over, self.clock.now, "test")
         self.run(0)
 
-    def add_clients(self, count=1, retry=0.2):
-        clients = [FakeClient(self, retry) for _ in range(count)]
+    def add_clients(self, count=1, retry=0.2, says=PLAINTEXT):
+        clients = [FakeClient(self, retry, says) for _ in range(count)]
         self.clients += clients
-        self.run(2 * LATENCY)
+        self.run(2.5 * LATENCY)
         return clients
 
     def run(self, seconds):
@@ -317,7 +443,7 @@ class World:
     # What tests see
 
     def state(self, address):
-        return self.registry.servers[address].state
+        return self.registry.rows[address].state
 
     def load(self, address):
         return sum(stream.server == address for stream in self.streams)
@@ -331,3 +457,6 @@ class World:
     def path_of(self, address):
         moves = [event for event in self.events if event.kind is Kind.TRANSITION and event.server == address]
         return [event.state for event in moves]
+
+    def said(self, kind, address=None):
+        return [event for event in self.events if event.kind is kind and address in (None, event.server)]

@@ -1,0 +1,174 @@
+"""One client's connection: from its race for a server, through its opening, to the relay."""
+
+from contextlib import suppress
+from socket import MSG_PEEK
+from typing import TYPE_CHECKING
+
+from lbservice.base.address import Address
+from lbservice.net.proxy_protocol import client_header
+from lbservice.net.sockets import Socket, fault_of, reset
+from lbservice.proxy.handshake_race import CLOSED_WITHOUT_A_BYTE, HandshakeRace
+from lbservice.proxy.hello import HANDSHAKE_RECORD
+from lbservice.proxy.opening import Opening
+from lbservice.proxy.relay import Ending, Flow, Stream
+from lbservice.registry.events import Kind, Tally
+
+if TYPE_CHECKING:
+    from lbservice.proxy.factory import ProxyFactory
+
+# A server that closes a connection younger than this has most likely finished with it.
+_HELD_AFTER = 0.25
+
+
+class Traffic:
+    """One server's connections, oldest first, and their bytes."""
+
+    __slots__ = ("connections", "from_clients", "from_server")
+
+    def __init__(self) -> None:
+        self.connections: dict[int, Connection] = {}
+        self.from_clients = Flow()
+        self.from_server = Flow()
+
+
+class Connection:
+    """The protocol for one client. Its transport is the raw socket, which is not read until a dial wins."""
+
+    __slots__ = ("client", "factory", "opened", "serial", "server", "server_sock", "sock", "stream")
+    sock: Socket
+    # These are set while it has a server.
+    server: Address
+    server_sock: Socket
+    serial: int
+    opened: float
+    stream: Stream
+
+    def __init__(self, factory: "ProxyFactory", client: tuple[str, int]) -> None:
+        self.factory = factory
+        self.client = client
+
+    @property
+    def client_address(self) -> Address:
+        return Address(*self.client[:2])
+
+    @property
+    def unanswered_hello(self) -> bytes | None:
+        return self.stream.hello if isinstance(self.stream, Opening) else None
+
+    def makeConnection(self, sock: Socket) -> None:
+        self.sock = sock
+        self.factory.admit(self)
+
+    def won(self, address: Address, sock: Socket, serial: int, now: float) -> None:
+        self.server, self.server_sock, self.serial, self.opened = address, sock, serial, now
+        factory = self.factory
+        race, traffic = factory.races.pop(self), factory.place(self)
+        if isinstance(race, HandshakeRace):
+            traffic.from_clients.bytes += 0 if address == race.first else len(race.hello)
+            self.relay(len(race.hello))
+            return
+        if factory.limits.proxy_protocol:
+            # A failure here is the peer's reset, which the next read will meet and pass on.
+            with suppress(OSError):
+                sock.sendall(self._header())
+        if factory.limits.race_handshakes:
+            self._open(traffic)
+        else:
+            self.relay(0)
+
+    def lost(self, cause: str | None) -> None:
+        del self.factory.races[self]
+        reset(self.sock)
+        self.factory.release()
+        if cause is not None:
+            self.factory.count_refusal("no server", cause)
+
+    def _header(self) -> bytes:
+        version = self.factory.limits.proxy_protocol
+        return client_header(version, self.client, self.sock.getsockname()) if version else b""
+
+    def _open(self, traffic: Traffic) -> None:
+        try:
+            first: bytes | None = self.sock.recv(1, MSG_PEEK)
+        except BlockingIOError:
+            first = None
+        except OSError:
+            self._abort(None)
+            return
+        if first is not None and (not first or first[0] != HANDSHAKE_RECORD):
+            self.relay(0)
+            return
+        try:
+            opening = self.stream = Opening(self.factory.context, self, traffic.from_clients)
+        except OSError as error:
+            self._abort(error)
+            return
+        if first:
+            opening.read_client()
+
+    def relay(self, sent: int) -> None:
+        factory = self.factory
+        traffic = factory.traffic[self.server]
+        try:
+            self.stream = factory.relay.join(
+                self.sock, self.server_sock, traffic.from_clients, traffic.from_server, self.ended, sent
+            )
+        except OSError as error:
+            self._abort(error)
+
+    def race(self, hello: bytes, server_closed: bool) -> None:
+        if race := self._enter_race(hello):
+            if server_closed:
+                reset(self.server_sock)
+                race.start_without(self.server, self.opened)
+            else:
+                race.start_beside(self.server, self.server_sock, self.opened)
+
+    def move_on(self, hello: bytes) -> None:
+        """Leave the server, which has not answered, for the next."""
+        self.stream.disown()
+        if race := self._enter_race(hello):
+            reset(self.server_sock)
+            race.start_without(self.server, None)
+
+    def _enter_race(self, hello: bytes) -> HandshakeRace | None:
+        factory = self.factory
+        try:
+            race = factory.races[self] = HandshakeRace(factory.context, self, hello, self._header())
+        except OSError as error:
+            self._abort(error)
+            return None
+        factory.unplace(self)
+        del self.stream
+        return race
+
+    def _abort(self, error: OSError | None) -> None:
+        """Before anything is relayed: with no error of ours, the client has left."""
+        reset(self.server_sock)
+        reset(self.sock)
+        self.factory.unplace(self)
+        self.factory.release()
+        if error is not None:
+            self.factory.count_refusal("no server", fault_of(error).detail)
+
+    def ended(self, ending: Ending) -> None:
+        factory, server = self.factory, self.server
+        context = factory.context
+        now = context.clock.seconds()
+        by_server = ending is Ending.SERVER_FINISHED or ending is Ending.SERVER_RESET
+        if self in factory.young:
+            if self.stream.bytes_from_server:
+                context.registry.client_answered(server, now)
+            elif by_server:
+                context.registry.client_turned_away(server, CLOSED_WITHOUT_A_BYTE, self.opened, now)
+        if by_server:
+            if ending is Ending.SERVER_RESET or now - self.opened > _HELD_AFTER:
+                context.tallies.add(Tally(Kind.LOST, server))
+        elif ending is Ending.CLIENT_DEAD or ending is Ending.SERVER_DEAD:
+            context.tallies.add(Tally(Kind.CLOSED, server, "dead peer", ending.value))
+        factory.unplace(self)
+        factory.release()
+        if factory.on_end is not None:
+            factory.on_end(self, ending.value)
+        # An opening refers back to its connection, and only the collector would free the pair.
+        del self.stream

@@ -1,0 +1,40 @@
+"""Finds peers that are gone while bytes wait for them, which keepalive does not cover. Linux only.
+
+A peer that is alive and reads nothing still acknowledges the kernel's probes, and so is never taken for gone.
+"""
+
+import socket
+import struct
+import sys
+from enum import Enum, auto
+
+from lbservice.net.sockets import Socket
+
+# From struct tcp_info: probes, unacked, last_data_sent, last_data_recv, last_ack_recv and notsent_bytes.
+_TCP_INFO = struct.Struct("=3xB20xI16xI4xII84xI")
+
+
+class Backlog(Enum):
+    """What has become of the bytes that were written to a socket."""
+
+    DELIVERED = auto()
+    WAITING = auto()
+    # The kernel has sent something that the peer has not acknowledged.
+    UNACKNOWLEDGED = auto()
+
+
+def backlog_of(sock: Socket) -> tuple[Backlog, float]:
+    """And for how long the peer has been silent."""
+    try:
+        info = (
+            sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            if sys.platform == "linux"
+            else b""
+        )
+        probes, unacked, since_sent, since_data, since_ack, unsent = _TCP_INFO.unpack(info)
+    except (OSError, struct.error):
+        return Backlog.DELIVERED, 0.0
+    silence = min(since_data, since_ack) / 1000
+    if (unsent and probes) or (unacked and since_sent < since_ack):
+        return Backlog.UNACKNOWLEDGED, silence
+    return Backlog.WAITING if unsent or unacked else Backlog.DELIVERED, silence

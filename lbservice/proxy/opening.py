@@ -1,0 +1,164 @@
+"""The start of a connection, for as long as all that the client has sent may be a ClientHello.
+
+Its bytes go to the server at once, and a copy is kept. Whatever comes next is only peeked at, and is left
+in the socket for the relay.
+"""
+
+from socket import MSG_PEEK
+from typing import Protocol
+
+from lbservice.base.clock import Alarm
+from lbservice.net.dial import RACE_DELAY
+from lbservice.net.sockets import Socket, reset
+from lbservice.proxy.hello import LONGEST_HELLO, HelloReader, Verdict
+from lbservice.proxy.race import RaceContext
+from lbservice.proxy.relay import Ending, Flow
+
+# A server may close before the client's hello has arrived. The client is given this long to send it.
+_WAIT_FOR_HELLO = 1.0
+
+
+class Owner(Protocol):
+    """An opening ends in exactly one of these calls, unless it is reset."""
+
+    sock: Socket
+    server_sock: Socket
+    opened: float
+
+    def relay(self, sent: int) -> None:
+        """Give both sockets to the relay. The server has had ``sent`` bytes."""
+
+    def race(self, hello: bytes, server_closed: bool) -> None:
+        """The server has not answered this whole ClientHello."""
+
+    def ended(self, ending: Ending) -> None: ...
+
+
+class Opening:
+    """Stands in for the connection's ``Stream`` meanwhile."""
+
+    __slots__ = (
+        "_alarm",
+        "_context",
+        "_flow",
+        "_open",
+        "_owner",
+        "_reader",
+        "_server_end",
+        "hello",
+        "last_active",
+    )
+    bytes_from_server = 0
+    half_closed = False
+
+    def __init__(self, context: RaceContext, owner: Owner, from_client: Flow) -> None:
+        self._context = context
+        self._owner = owner
+        self._flow = from_client
+        self._reader: HelloReader | None = None
+        self._alarm: Alarm | None = None
+        # How the server's side has ended, while the client's hello is still awaited.
+        self._server_end: Ending | None = None
+        self._open = True
+        self.hello: bytes | None = None
+        self.last_active = owner.opened
+        context.poller.watch(owner.sock.fileno(), self.read_client, writable=False)
+        try:
+            context.poller.watch(owner.server_sock.fileno(), self._read_server, writable=False)
+        except OSError:
+            context.poller.unwatch(owner.sock.fileno())
+            raise
+
+    @property
+    def bytes_from_client(self) -> int:
+        return len(self._reader.data) if self._reader else 0
+
+    def disown(self) -> None:
+        """Stop watching. Both sockets stay open."""
+        if self._open:
+            self._open = False
+            self._context.poller.unwatch(self._owner.sock.fileno())
+            if self._server_end is None:
+                self._context.poller.unwatch(self._owner.server_sock.fileno())
+            if self._alarm is not None:
+                self._alarm.clear()
+                self._alarm = None
+
+    def reset(self) -> None:
+        self.disown()
+        reset(self._owner.server_sock)
+        reset(self._owner.sock)
+
+    def read_client(self) -> None:
+        client, sent = self._owner.sock, self.bytes_from_client
+        try:
+            data = client.recv(LONGEST_HELLO, MSG_PEEK)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self._end(Ending.of(error, on_client=True))
+            return
+        self._reader = self._reader or HelloReader()
+        verdict = self._reader.feed(data) if data else Verdict.OTHER
+        taken = 0 if verdict is Verdict.OTHER else self._forward(data)
+        if taken < len(data) or not data:
+            self._give_way(sent + taken)
+        elif verdict is Verdict.HELLO:
+            self.hello = bytes(self._reader.data)
+            self._context.registry.hello_seen()
+            self._wait(0 if self._server_end else RACE_DELAY)
+
+    def _forward(self, data: bytes) -> int:
+        """Returns how much of it has been taken from the client."""
+        try:
+            count = self._owner.server_sock.send(data)
+        except BlockingIOError:
+            count = 0
+        except OSError as error:
+            count = len(data)
+            self._note_server_end(Ending.of(error, on_client=False))
+        if count:
+            self._owner.sock.recv(count)
+        self._flow.bytes += count
+        self._flow.last = self.last_active = self._context.clock.seconds()
+        return count
+
+    def _read_server(self) -> None:
+        try:
+            if self._owner.server_sock.recv(1, MSG_PEEK):
+                self._give_way(self.bytes_from_client)
+            else:
+                self._note_server_end(Ending.SERVER_FINISHED)
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self._note_server_end(Ending.of(error, on_client=False))
+
+    def _note_server_end(self, ending: Ending) -> None:
+        if self._server_end is None:
+            self._context.poller.unwatch(self._owner.server_sock.fileno())
+        self._server_end = ending
+        self._wait(0 if self.hello else self._owner.opened + _WAIT_FOR_HELLO - self._context.clock.seconds())
+
+    def _wait(self, seconds: float) -> None:
+        self._alarm = self._alarm or Alarm(self._context.clock, self._stop_waiting)
+        self._alarm.set(seconds)
+
+    def _stop_waiting(self) -> None:
+        if self.hello is None:
+            self._give_way(self.bytes_from_client)
+        else:
+            self.disown()
+            self._owner.race(self.hello, self._server_end is not None)
+
+    def _give_way(self, sent: int) -> None:
+        if self._server_end in (None, Ending.SERVER_FINISHED):
+            self.disown()
+            self._owner.relay(sent)
+        elif self._server_end is not None:
+            # The socket has reported its error, and would tell the relay only of a clean end.
+            self._end(self._server_end)
+
+    def _end(self, ending: Ending) -> None:
+        self.reset()
+        self._owner.ended(ending)

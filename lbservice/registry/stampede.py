@@ -1,0 +1,77 @@
+"""The stampede guard. When a refuge fails soon after taking the clients, the clients may be the cause.
+
+While the guard is on, new connections are spread, and a failing server that still answers loses its
+connections a share at a time.
+"""
+
+from dataclasses import dataclass
+
+from lbservice.base.address import Address
+from lbservice.base.outcome import Outcome
+from lbservice.base.text import span
+from lbservice.registry.events import Kind
+from lbservice.registry.health import Trouble
+from lbservice.registry.roster import Roster
+from lbservice.registry.server import Server
+from lbservice.registry.states import ACTIVE
+
+
+@dataclass(slots=True)
+class Flight:
+    """Clients leaving a server that has fallen."""
+
+    source: Address
+    began: float
+    last_moved: float
+    # The pool's latest dial when it began: a server with a later one has taken some of them.
+    turn: int
+
+
+class StampedeGuard:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._flight: Flight | None = None
+        # While the guard is on: the refuge whose fall started it, and when it ends.
+        self.refuge: Address | None = None
+        self.until = 0.0
+
+    @property
+    def is_on(self) -> bool:
+        return self.refuge is not None
+
+    def note_fall(self, server: Server, trouble: Trouble, had_clients: bool, now: float) -> None:
+        roster, flight = self._roster, self._flight
+        rules, self.until = roster.rules, now + roster.rules.guard_for
+        if (
+            flight is not None
+            and flight.source != server.address
+            and server.last_turn > flight.turn
+            # Servers that stumble together have a cause in common, and a shutdown is somebody's plan.
+            and flight.began < trouble.since < flight.last_moved + rules.stampede_window
+            and trouble.cause is not Outcome.SHUTDOWN
+            and not rules.strict
+        ):
+            server.setbacks.failed_as_refuge = True
+            if not self.is_on:
+                self.refuge = server.address
+                reason = f"it failed {span(now - flight.began)} after {flight.source} did, with its clients"
+                detail = (
+                    f"new connections are spread until the pool has been steady for {span(rules.guard_for)}"
+                )
+                roster.record(Kind.STAMPEDE, server.address, now, reason, detail)
+        if had_clients:
+            self._flight = Flight(server.address, now, now, roster.turn)
+
+    def note_closing(self, address: Address, now: float) -> None:
+        if self._flight is not None and self._flight.source == address:
+            self._flight.last_moved = now
+
+    def end(self, now: float, why: str) -> None:
+        if self.refuge is not None:
+            self._roster.record(Kind.STEADY, self.refuge, now, why, "the stampede guard is off")
+            self.refuge = self._flight = None
+
+
+def has_clients(server: Server) -> bool:
+    """A server that dies has reset its connections by the time that it falls."""
+    return server.state is ACTIVE or server.connections > 0
