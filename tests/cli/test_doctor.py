@@ -1,10 +1,61 @@
 """The doctor, check-config, and the reactor that runs them once."""
 
+import json
 import subprocess
 import sys
+
+from tests.support.kubeconfigs import write_kubeconfig
+from tests.support.service import QUICK, command
 
 
 def test_work_that_fails_before_its_first_await_still_stops_the_reactor():
     program = "from lbservice.cli.oneshot import run_once; run_once(lambda reactor: 1 / 0)"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
     assert done.returncode == 1 and done.stderr.splitlines()[-1].startswith("ZeroDivisionError")
+
+
+def as_json(name, service):
+    service.write_config()
+    done = command(service.folder, name, "--json", service.config)
+    return done.returncode, json.loads(done.stdout)
+
+
+def test_check_config_reads_the_list_file(make_service, tmp_path):
+    service = make_service({"discovery": {"path": (path := tmp_path / "list")}})
+    code, document = as_json("check-config", service)
+    assert (code, document["valid"], document["pools"]["api"]["listen"]) == (0, True, [str(service.listen)])
+    assert "does not exist" in document["pools"]["api"]["warnings"][-1]
+    path.write_text("# none yet\n")
+    code, document = as_json("check-config", service)
+    assert (code, document["valid"]) == (1, False) and "holds no address" in document["error"]
+
+
+def test_a_kubeconfig_that_names_only_us_needs_a_saved_default(make_service, make_server, pki, tmp_path):
+    kubeconfig, retired = tmp_path / "kubeconfig", make_server()
+    service = make_service({"kubeconfig": kubeconfig, "discovery": "none", "check": QUICK})
+    write_kubeconfig(kubeconfig, service.listen, pki.ca)
+    code, document = as_json("check-config", service)
+    assert code == 1 and "name a real one in pools.api.servers" in document["error"]
+    service.start().wait_log("is our own listener")
+    service.wait_warning("is our own listener")
+
+    write_kubeconfig(kubeconfig, retired, pki.ca)
+    service.wait(lambda: service.pool()["default"] == str(retired))
+    assert "own listener" not in str(service.pool()["warnings"])
+    service.stop()
+    write_kubeconfig(kubeconfig, service.listen, pki.ca)
+    assert as_json("check-config", service)[0] == 0
+
+    retired.stop()
+    code, document = as_json("doctor", service)
+    report = document["reports"][-1]
+    assert (code, document["problems"], report["server"], report["role"]) == (1, 1, str(retired), "default")
+    assert "lbservice set-default ADDRESS" in report["findings"][-1]["fix"]
+    service.settings["pools"]["api"]["servers"] = [make_server()]
+    words = as_json("doctor", service)[1]["reports"][-1]["findings"][-1]["fix"].partition("with lbservice ")[
+        2
+    ]
+
+    service.start()
+    advised = command(service.folder, *words.split(), "--state-dir", service.state)
+    assert (advised.returncode, service.pool()["default"]) == (0, None), advised.stderr
