@@ -9,7 +9,7 @@ _HAPROXY = {
     "frontend backend": "use a table such as [pools.api], with listen and servers",
     "global defaults": "there is no such section; each pool has its own settings",
     "mode": "there is no such setting, since every pool is TCP",
-    "balance roundrobin leastconn": 'use policy = "spread", or "failover" for balance first',
+    "balance roundrobin leastconn": 'use policy = "spread", or prefer for balance first',
     "weight weights": "there are no weights; see policy and prefer",
     "backup": "use default for the server to fall back on",
     "maxconn": "use max_connections",

@@ -1,6 +1,7 @@
 """The file and the flags, as people type them."""
 
 import codecs
+from ipaddress import ip_network
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from lbservice.base.errors import BadInput
 from lbservice.config.configuration import Configuration
 from lbservice.config.flags import Flags
 from lbservice.config.load import SettingsLoader
+from lbservice.config.preference import Nearness
 
 CLEAN = """\
 state_dir = "state"
@@ -110,6 +112,9 @@ def test_other_spellings_mean_the_same(typed, load):
         ("drain_timeout = 90", 'POLICY = "spread"', "given twice"),
         ("drain_timeout = 90", 'discovery = "dns"', "discovery.name: is required"),
         ("drain_timeout = 90", 'proxy = "ftp://me:secret@a"', "not a proxy URL"),
+        ("drain_timeout = 90", 'prefer = "locl"', 'too near "local"'),
+        ("drain_timeout = 90", 'prefer = "10.0.1.0/33"', "is not a network"),
+        ("drain_timeout = 90", "prefer = [1]", "pools.api.prefer: expected text"),
         ("servers = ", "# ", "has no server"),
         ('state_dir = "state"', 'admin.listen = "0.0.0.0:1"', "admin.allow_plaintext"),
     ],
@@ -157,6 +162,14 @@ def test_a_hint_for_an_unknown_key_is_apt_or_absent(key, hint, load):
     with pytest.raises(BadInput) as caught:
         load(CLEAN.replace("drain_timeout", key).partition("[pools.api.check]")[0])
     assert str(caught.value).endswith(f'unknown key "{key.removeprefix("check.")}"{hint}')
+
+
+def test_prefer_takes_words_networks_hosts_and_addresses_in_order(load):
+    typed = "Subnet, local, 10.0.1.5/24, 2001:db8::/64, 2001:db8::1, [::1], A.test, a.test:1, https://b.test/"
+    networks = map(ip_network, ["10.0.1.0/24", "2001:db8::/64", "2001:db8::1/128", "::1/128"])
+    assert load(CLEAN.replace("drain_timeout = 90", f'prefer = "{typed}"')).pools["api"].prefer == (
+        (Nearness.SUBNET, Nearness.LOCAL, *networks, "a.test", Address("a.test", 1), Address("b.test", 443))
+    )
 
 
 def test_the_monitor_port_is_off_unless_set_and_its_flag_wins(load, tmp_path):
