@@ -10,7 +10,7 @@ from lbservice.base.clock import within
 from lbservice.base.outcome import Cause, Fault, Finding, Outcome
 from lbservice.base.text import rfc3339, span
 from lbservice.cli.oneshot import Network
-from lbservice.health.probes import make_probe
+from lbservice.health.probes import NetworkProbe
 from lbservice.net.certificate import Certificate
 from lbservice.net.dial import connect
 
@@ -122,7 +122,7 @@ class Examination:
         )
 
     async def _check(self) -> None:
-        probe = make_probe(self._network.connector, self._pool, self._network.credentials, self._server)
+        probe = NetworkProbe(self._network.connector, self._pool, self._network.credentials, self._server)
         began = time.monotonic()
         finding = await probe.check()
         took = time.monotonic() - began

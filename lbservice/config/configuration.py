@@ -32,6 +32,15 @@ class Configuration:
 
 
 def _credential_inputs(pool: PoolSettings) -> object:
-    check = replace(pool.check, path="", port=pool.check.port and 1, interval=0, timeout=0, fall=0, rise=0)
+    check = replace(
+        pool.check,
+        path="",
+        port=pool.check.port and 1,
+        interval=0,
+        rest_interval=None,
+        timeout=0,
+        fall=0,
+        rise=0,
+    )
     discovery, proxy = (pool.discovery.type, pool.discovery.name), (pool.proxy, pool.uses_proxy_url)
     return (check, pool.kubeconfig, pool.context, proxy, bool(pool.fleet), discovery)

@@ -132,6 +132,8 @@ def load_credentials(
             tls = ClientTls(ca, cert, key, verify)
 
     access = _access(pool, kube, tls, token)
+    if tls and cert:
+        access = replace(access, anonymous_tls=ClientTls(ca, None, None, verify))
     check_type = {"https": "http", "tls": "tcp"}.get(check.type, check.type) if plaintext else check.type
     server, concerns = kube.server if kube else None, tuple(_concerns(pool, kube, check_type, access))
     digest, proxy = reader.digest.digest(), _proxy(pool, kube, ca)

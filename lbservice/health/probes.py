@@ -1,13 +1,14 @@
 """The four kinds of check: tcp, tls, http and https."""
 
 import re
+import time
 from contextlib import suppress
 from dataclasses import replace
 
 from lbservice.base.address import Address
 from lbservice.base.clock import within
 from lbservice.base.outcome import Cause, Finding, Outcome
-from lbservice.base.text import printable
+from lbservice.base.text import printable, rfc3339
 from lbservice.config.credentials import Credentials
 from lbservice.config.settings import PoolSettings
 from lbservice.net.channel import Connector, ServerAccess
@@ -21,6 +22,7 @@ _FAILED_PART = re.compile(rb"^\[-\].*", re.MULTILINE)
 _ETCD_HEALTH = re.compile(rb'\s*\{\s*"health"\s*:\s*"(?:true|false)"')
 # The share of a check's timeout within which a member may also be asked whether it is a learner.
 _LEARNER_DEADLINE = 0.8
+_LEARNER_TRIES = 3
 
 
 def read_answer(response: Response) -> Finding:
@@ -36,6 +38,16 @@ def read_answer(response: Response) -> Finding:
     excerpt = printable(" ".join(telling.decode(errors="replace").split()), 200)
     cause = {400: Cause.BAD_REQUEST, 404: Cause.NO_SUCH_PATH}.get(status, Cause.NOT_READY)
     return Finding(Outcome.ERROR, f"HTTP {status}: {excerpt}" if excerpt else f"HTTP {status}", cause=cause)
+
+
+def _describe_lapse(access: ServerAccess) -> str:
+    expiry = access.tls.client_expiry if access.tls else None
+    if expiry and expiry < time.time():
+        lapse = f"the checks' client certificate expired on {rfc3339(expiry)[:10]}"
+    else:
+        sent = ["client certificate"] * bool(expiry) + ["token"] * bool(access.token and access.verifies)
+        lapse = f"it refuses the checks' {' and '.join(sent)}"
+    return f"{lapse}, so it is asked without credentials; renew them"
 
 
 class NetworkProbe:
@@ -66,6 +78,9 @@ class NetworkProbe:
             HttpClient(connector, address, access, check_preamble),
         )
         self._is_learner = False
+        self._learner_tries_left = 0
+        anonymous = access.without_credentials()
+        self._anonymous = anonymous and HttpClient(connector, address, anonymous, check_preamble)
 
     @property
     def stage(self) -> str:
@@ -73,6 +88,8 @@ class NetworkProbe:
 
     def disconnect(self) -> None:
         self._client.close()
+        if self._anonymous:
+            self._anonymous.close()
 
     async def check(self) -> Finding:
         deadline = self._clock.seconds() + _LEARNER_DEADLINE * self._timeout
@@ -81,10 +98,11 @@ class NetworkProbe:
                 self._busy = self._traffic_port
                 await self._traffic_port.connect()
                 self._traffic_port.close()
-                self._busy = self._client
+            self._busy = self._client
             finding = await (self._greet() if self._path is None else self._ask(self._path, deadline))
         except BaseException:
             self._busy.abort()
+            self.disconnect()
             raise
         certificate = self._client.certificate or (self._traffic_port or self._client).certificate
         return replace(finding, certificate_expiry=certificate.expiry if certificate else None)
@@ -97,8 +115,15 @@ class NetworkProbe:
         return Finding(Outcome.PASSED, verdict)
 
     async def _ask(self, path: str, deadline: float) -> Finding:
-        is_new_connection = not self._client.is_connected
+        # A voting member becomes a learner only by joining again, which ends our connection.
+        if not self._client.is_connected:
+            self._learner_tries_left = _LEARNER_TRIES
         response = await self._client.fetch("GET", path, MOST_BYTES)
+        if response.status == 401 and self._anonymous:
+            # Credentials that have lapsed get 401 whatever the server's health. Having none may not.
+            self._busy = self._anonymous
+            response = await self._anonymous.fetch("GET", path, MOST_BYTES)
+            return replace(read_answer(response), warning=_describe_lapse(self._client.access))
         finding, etcd = read_answer(response), _ETCD_HEALTH.match(response.body)
         if etcd is None:
             return finding
@@ -110,8 +135,7 @@ class NetworkProbe:
                 return finding
             warning = f"etcd has a NOSPACE alarm and refuses writes; {Cause.NO_SPACE.value}"
             finding = replace(second, warning=warning, cause=Cause.NO_SPACE)
-        # A voting member becomes a learner only by joining again, which ends our connection.
-        if is_new_connection or self._is_learner:
+        if self._learner_tries_left > 0 or self._is_learner:
             await self._ask_if_learner(deadline)
         if self._is_learner:
             return Finding(
@@ -120,10 +144,12 @@ class NetworkProbe:
         return finding
 
     async def _ask_if_learner(self, deadline: float) -> None:
+        self._learner_tries_left -= 1
         with suppress(TimeoutError):
             answer = await within(
                 self._clock, deadline - self._clock.seconds(), is_learner(*self._etcd_clients)
             )
+            self._learner_tries_left = 0
             self._is_learner = self._is_learner if answer is None else answer
 
 

@@ -1,7 +1,7 @@
 """A connection of our own to a server, plain or TLS, that a coroutine can read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from OpenSSL import SSL
@@ -39,12 +39,20 @@ class ServerAccess:
     front: Address | None = None
     # The path in a kubeconfig's server URL, which goes before that of every request.
     path_prefix: str = ""
+    # As ``tls``, but with no client certificate. None if that has none either.
+    anonymous_tls: ClientTls | None = None
 
     def names_for(self, address: Address) -> list[str]:
         return [self.server_name] if self.server_name else [address.host, *filter(None, [self.alias])]
 
     def other_names_for(self, address: Address) -> tuple[str, ...]:
-        return () if address == self.front else self.cluster_names
+        return () if address.named == self.front else self.cluster_names
+
+    def without_credentials(self) -> "ServerAccess | None":
+        """None if none are sent as it is."""
+        if self.anonymous_tls is None and not (self.token and self.verifies):
+            return None
+        return replace(self, tls=self.anonymous_tls or self.tls, token=None, anonymous_tls=None)
 
     @property
     def verifies(self) -> bool:

@@ -3,6 +3,7 @@
 import ipaddress
 import itertools
 import os
+import ssl
 from datetime import UTC, datetime
 
 import pytest
@@ -17,9 +18,10 @@ from lbservice.cli.oneshot import Network
 from lbservice.cli.toy_server import NOT_READY, SHUTTING_DOWN
 from lbservice.config.credentials import load_credentials
 from lbservice.config.settings import CheckSettings, PoolSettings
-from lbservice.health.probes import make_probe
+from lbservice.health.probes import NetworkProbe
 from tests.support.pki import Pki
 from tests.support.servers import free_address, read_all
+from tests.support.service import QUICK
 
 twisted_test = pytest_twisted.ensureDeferred
 
@@ -32,7 +34,7 @@ def probe_for(pki, cleanup):
             check.setdefault("ca", pki.ca)
         pool = PoolSettings("api", check=CheckSettings(**check))
         network = Network(reactor, pool, load_credentials(pool))
-        probe = make_probe(network.connector, pool, network.credentials, address)
+        probe = NetworkProbe(network.connector, pool, network.credentials, address)
         cleanup.callback(probe.disconnect)
         return probe
 
@@ -161,6 +163,28 @@ async def test_a_token_goes_only_to_a_verified_server(make_server, probe_for, tm
     assert sent == ["Bearer secret", None, None]
 
 
+@pytest.mark.parametrize(
+    ("status", "outcome"), [(200, Outcome.PASSED), (500, Outcome.ERROR), (401, Outcome.UNAUTHORIZED)]
+)
+@twisted_test
+async def test_a_refused_token_is_left_out_to_learn_the_truth(
+    status, outcome, make_server, probe_for, tmp_path
+):
+    (token := tmp_path / "token").write_text("lapsed")
+    server = make_server()
+    server.routes["/readyz"] = lambda request: request.reply(
+        401 if request.headers["Authorization"] else status, ""
+    )
+    probe = probe_for(server.address, token_file=token)
+    for _ in range(2):
+        finding = await result(probe)
+        assert finding.outcome is outcome and "refuses the checks' token" in finding.warning
+    assert len({client for _, _, client in server.requests}) == 2
+    server.routes.clear()
+    finding = await result(probe)
+    assert (finding.outcome, finding.warning) == (Outcome.PASSED, None)
+
+
 @twisted_test
 async def test_a_check_on_another_port_needs_the_traffic_port_too(make_server, probe_for):
     traffic, health = make_server(tls=False), make_server()
@@ -235,3 +259,18 @@ async def test_a_dripping_answer_meets_the_deadline(kind, raw_server, probe_for)
     assert (
         await result(probe_for(raw_server(drip).address, type=kind), timeout=0.5)
     ).outcome is Outcome.TIMEOUT
+
+
+def test_a_lapsed_certificate_does_not_hide_a_server_that_is_not_ready(make_server, make_service, pki):
+    # An API server takes any client certificate in the handshake, and judges it afterwards.
+    tls, no_check_time = pki.serving(wants_client=True), 0x200000
+    tls.verify_mode, tls.verify_flags = ssl.CERT_OPTIONAL, tls.verify_flags | no_check_time
+    server = make_server(tls=tls)
+    server.routes["/readyz"] = lambda request: request.reply(
+        *((401, "") if request.connection.getpeercert() else server.readiness)
+    )
+    check = {"ca": pki.ca, "cert": pki.issue("me", not_after=datetime(2020, 1, 1, tzinfo=UTC)), **QUICK}
+    service = make_service({"servers": [server], "check": check}).start().wait_good(server)
+    server.readiness = NOT_READY
+    service.wait_state(server, "FAILED")
+    assert "client certificate expired on 2020-01-01" in " ".join(service.server(server)["warnings"])

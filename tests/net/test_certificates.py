@@ -7,6 +7,7 @@ import pytest
 import pytest_twisted
 from twisted.internet import reactor
 
+from lbservice.base.address import Address, ResolvedAddress
 from lbservice.base.clock import within
 from lbservice.base.outcome import Cause, Fault
 from lbservice.cli.oneshot import Network
@@ -198,3 +199,10 @@ async def test_a_discovered_server_may_prove_the_clusters_name(
     front = server if options.pop("is_front", False) else "front.test:6443"
     kubeconfig = write_kubeconfig(tmp_path / "kubeconfig", front, pki.ca)
     assert await refusal(pool_of(kubeconfig, **options), server) is cause
+
+
+def test_each_address_of_the_kubeconfigs_own_server_must_prove_its_name(pki, tmp_path):
+    pool = pool_of(write_kubeconfig(tmp_path / "kubeconfig", "front.test:1", pki.ca), "kubernetes")
+    access = load_credentials(pool).access
+    assert access.other_names_for(Address("192.0.2.1", 1))
+    assert not access.other_names_for(ResolvedAddress(Address("front.test", 1), "192.0.2.1"))
