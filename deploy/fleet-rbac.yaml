@@ -1,4 +1,6 @@
-# Lets every node read the one ConfigMap that carries fleet-wide drains, and nothing else.
+# All that a fleet needs in its cluster (Kubernetes 1.30 or newer). Applying it again lifts no drain.
+
+# Nodes read the one ConfigMap that carries the orders.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: lbservice-fleet-follower, namespace: kube-system}
@@ -15,7 +17,65 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: lbservice-fleet
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
 ---
-# Bind this to whoever runs "lbservice drain --fleet" and is not a cluster admin.
+# Each node keeps a report in this namespace. RBAC cannot hold a node to its own, so the policy does.
+apiVersion: v1
+kind: Namespace
+metadata: {name: lbservice}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: lbservice-fleet-reports}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    namespaceSelector:
+      matchLabels: {kubernetes.io/metadata.name: lbservice}
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [configmaps]
+        operations: [CREATE, UPDATE]
+  matchConditions:
+    - name: written-by-a-node
+      expression: "'system:nodes' in request.userInfo.groups"
+  validations:
+    - expression: request.userInfo.username == 'system:node:' + object.metadata.name
+      message: a node may write only the report that has its own name
+      reason: Forbidden
+    - expression: >-
+        has(object.metadata.ownerReferences) && !has(object.metadata.finalizers)
+        && object.metadata.ownerReferences.all(o, o.apiVersion == 'v1' && o.kind == 'Node' && o.name == object.metadata.name)
+      message: a report must be owned by its Node alone, so that it goes when the Node does
+      reason: Forbidden
+    - expression: >-
+        has(object.data) && !has(object.binaryData)
+        && object.data.all(key, key == 'report' && size(object.data[key]) <= 65536)
+      message: a report is one entry named report, of 65,536 characters at most
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: lbservice-fleet-reports}
+spec:
+  policyName: lbservice-fleet-reports
+  validationActions: [Deny]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: lbservice-fleet-reporter, namespace: lbservice}
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: lbservice-fleet-reporter, namespace: lbservice}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: lbservice-fleet-reporter}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
+---
+# An operator who is not a cluster admin needs all three of these roles. The group lbservice:operators has them.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: lbservice-fleet-operator, namespace: kube-system}
@@ -25,7 +85,51 @@ rules:
     resourceNames: [lbservice-fleet]
     verbs: [get, update, patch]
 ---
-# Made here, since RBAC cannot limit "create" to one name. Applying it again lifts no drain.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: lbservice-fleet-operator, namespace: lbservice}
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: lbservice-fleet-operator}
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [endpoints]
+    resourceNames: [kubernetes]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: lbservice-fleet-operators-group, namespace: kube-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: lbservice-fleet-operator}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "lbservice:operators"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: lbservice-fleet-operators-group, namespace: lbservice}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: lbservice-fleet-operator}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "lbservice:operators"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: lbservice-fleet-operators-group}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: lbservice-fleet-operator}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "lbservice:operators"}
+---
+# Made here, since RBAC cannot limit "create" to one name. It comes last: its annotation tells the nodes to report.
 apiVersion: v1
 kind: ConfigMap
-metadata: {name: lbservice-fleet, namespace: kube-system}
+metadata:
+  name: lbservice-fleet
+  namespace: kube-system
+  annotations: {lbservice/reporting: "on"}

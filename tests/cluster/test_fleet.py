@@ -1,88 +1,365 @@
-"""Fleet-wide drains through a real API server, with the RBAC that is shipped."""
+"""A fleet in a real cluster, with NodeRestriction on and only the shipped roles.
+
+The tests share the cluster, and each leaves it as it found it, but for the last.
+"""
 
 import json
 import re
 import signal
 import subprocess
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
+from playwright.sync_api import expect
 
+from lbservice.fleet.report import REPORTS
+from tests.browser.screenshots import chromium
 from tests.support import needs
 from tests.support.cluster import HOSTS
+from tests.support.fleet import ZONE, RealFleet, report, report_object
+from tests.support.released import unpack_release
 from tests.support.servers import Client, Repeating
-from tests.support.service import BIN, command, environment
+from tests.support.service import BIN, environment
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.cluster
 DEPLOY = needs.ROOT / "deploy"
+CONFIG_MAP = "/api/v1/namespaces/kube-system/configmaps/lbservice-fleet"
+# Leaves out the node with the released version.
+CURRENT = ("--selector", "!released")
+QUICK = {"discovery": {"interval": 0.5}, "check": {"interval": 0.5, "timeout": 5}}
+
+
+@pytest.fixture(scope="module")
+def servers(shared_cluster):
+    return shared_cluster.api_servers(*HOSTS[:2])
+
+
+@pytest.fixture(scope="module")
+def fleet(shared_cluster, servers, module_cleanup):
+    """Four nodes, one more with the released version, and one that is not Ready."""
+    fleet = RealFleet(shared_cluster, servers[1], module_cleanup)
+    shared_cluster.controller_manager(servers[1])
+    # The hash gives the others the first server.
+    preferences = [None, None, None, [HOSTS[1]]]
+    fleet.members = [
+        fleet.member(f"n{n}", {ZONE: "ab"[n % 2]}, prefer=prefer, **QUICK)
+        for n, prefer in enumerate(preferences)
+    ]
+    fleet.apply_roles()
+    fleet.release = unpack_release(shared_cluster.folder / "release")
+    fleet.old = fleet.member("old", {"released": "yes"}, fleet.release, **QUICK)
+    fleet.add_node("asleep", ready=False)
+    fleet.everyone = [*fleet.members, fleet.old]
+    for member in fleet.everyone:
+        member.wait(member._is_up, timeout=60)
+    wait_for(lambda: fleet.write_report("asleep", report())[0] == 201)
+    settle(fleet, servers)
+    yield fleet
+    for member in fleet.everyone:
+        assert "Traceback" not in member.log, member.log[-6000:]
+
+
+def settle(fleet, servers):
+    def is_well(member):
+        found = fleet.report_of(member.name)
+        return found and [s.address for s in found.servers if s.good] == list(map(str, servers))
+
+    for member in fleet.everyone:
+        member.wait_good(*servers, timeout=60)
+    for member in fleet.members:
+        member.wait(lambda member=member: is_well(member), timeout=60)
+
+
+@contextmanager
+def lifted_afterwards(fleet, servers):
+    try:
+        yield
+    finally:
+        stamp = int(fleet.call("GET", CONFIG_MAP)[1]["metadata"]["annotations"].get("lbservice/stamp", 0))
+        change = {"data": None, "metadata": {"annotations": {"lbservice/stamp": str(stamp + 1)}}}
+        fleet.call("PATCH", CONFIG_MAP, change)
+    settle(fleet, servers)
+
+
+@pytest.fixture
+def connect(fleet, cleanup):
+    def connect(member, server=None):
+        if server:
+            assert member.act(server, "failback").status == 200
+        client = Client(member.listen, fleet.cluster.pki.trusting())
+        cleanup.callback(client.close)
+        client.ask("/readyz")
+        return client
+
+    return connect
+
+
+def test_status_counts_every_kind_of_node(fleet, servers, connect):
+    for member in fleet.members:
+        connect(member, servers[0])
+    wait_for(lambda: all(fleet.report_of(m.name).server(str(servers[0])).used for m in fleet.members))
+    status = fleet.status()
+    assert status["counts"] == {"done": 4, "working": 0, "silent": 0, "not_ready": 1, "not_reporting": 1}
+    assert [(s["address"], s["nodes_failing"]) for s in status["servers"]] == [(str(s), 0) for s in servers]
+    assert status["servers"][0]["nodes_using"] == 4
+    nodes = {node["name"]: (node["reporting"], node["status"], node["zone"]) for node in status["nodes"]}
+    assert nodes["n1"] == (True, "ok", "b") and nodes["old"] == (False, None, None)
+    text = fleet.run("status").stdout
+    assert "No drain is in force" in text and "old: not reporting" in text and "asleep: not ready" in text
+
+
+def test_a_drain_returns_as_soon_as_the_ready_nodes_have_let_go(fleet, servers, connect):
+    first = servers[0]
+    client = connect(fleet.members[0], first)
+    with lifted_afterwards(fleet, servers):
+        # Nothing is closed for an hour, so only the nodes' word can end this wait.
+        drain = fleet.begin("drain", first.address.host, "--timeout=1h", "--over=0", "--wait", *CURRENT)
+        progress = next(line for line in drain.stderr if "3 done, 1 working" in line)
+        assert "n0" in progress and drain.poll() is None
+        client.close()
+        output, notes = drain.communicate(timeout=60)
+        assert drain.returncode == 0 and "every ready node has let go" in output
+        assert "context default-context, cluster default-cluster" in output
+        assert "4 done, 0 working, 0 silent, 1 not ready, 0 not reporting" in notes and "asleep" in notes
+
+
+def test_exit_4_names_a_frozen_node_and_one_that_set_the_drain_aside(fleet, servers, connect, cleanup):
+    first, frozen = servers[0], fleet.members[1]
+    lonely = fleet.member("lonely", servers=[first], discovery="none")
+    cleanup.callback(fleet.remove_node, "lonely")
+    cleanup.callback(lonely.stop)
+    wait_for(lambda: (found := fleet.report_of("lonely")) and found.status == "ok", timeout=60)
+    client = connect(lonely)
+    refused = fleet.run("drain", first)
+    assert refused.returncode == 1 and "no good server to lonely;" in refused.stderr
+    with lifted_afterwards(fleet, servers):
+        frozen.process.send_signal(signal.SIGSTOP)
+        try:
+            done = fleet.run("drain", first, "--timeout=0", "--force", "--wait", "--wait-timeout=4s")
+        finally:
+            frozen.process.send_signal(signal.SIGCONT)
+        assert done.returncode == 4 and not done.stdout and not client.is_closed
+        ending = done.stderr.partition("gave up")[2]
+        assert re.search(r"silent .*: .*n1", ending) and re.search(r"set the drain aside.*: lonely", ending)
+        assert "asleep" not in ending
+
+
+def test_mistakes_are_refused_and_change_nothing(fleet, servers):
+    before = fleet.call("GET", CONFIG_MAP)
+    admin = fleet.cluster.kubeconfig("admin.conf", fleet.entry, fleet.cluster.admin)
+    kubelet = fleet.cluster.folder / "n0.conf"
+    typo = ("--configmap=lbservice-flet", "--kubeconfig", admin)
+    mistakes = {
+        "no node knows cp1:6443": ("drain", "cp1:6443"),
+        "and not kube-system/lbservice-flet": ("drain", servers[0], *typo),
+        "no Node matches": ("drain", servers[0], "--selector=zone=z"),
+        "HTTP 403": ("undrain", servers[0], "--kubeconfig", kubelet),
+    }
+    with ThreadPoolExecutor(2) as threads:
+        for message, done in zip(
+            mistakes, threads.map(lambda w: fleet.run(*w), mistakes.values()), strict=True
+        ):
+            assert done.returncode == 1 and message in done.stderr
+    assert fleet.call("GET", CONFIG_MAP) == before
+    assert fleet.call("GET", CONFIG_MAP.replace("fleet", "flet"))[0] == 404
+
+
+def test_a_node_can_write_only_its_own_report(fleet):
+    fleet.add_node("new")
+    for victim in ("n1", "new"):
+        status, answer = fleet.write_report(victim, report(), user="asleep")
+        assert status == 403 and "only the report that has its own name" in answer["message"]
+    fleet.remove_node("new")
+    assert fleet.call("DELETE", f"{REPORTS}/n1", user="asleep")[0] == 403
+    assert fleet.call("PATCH", CONFIG_MAP, {"data": {"x": "a:1"}}, user="asleep")[0] == 403
+    assert fleet.write_report("asleep", "x" * 65537)[0] == 403
+    adopted = report_object("n1", fleet.uids["n1"], report())
+    adopted["metadata"]["name"] = "asleep"
+    assert fleet.call("PUT", f"{REPORTS}/asleep", adopted, user="asleep")[0] == 403
+    assert fleet.write_report("asleep", report())[0] == 200
+
+
+def test_a_bad_report_marks_its_own_node_and_goes_with_it(fleet):
+    fleet.add_node("garbled")
+    assert fleet.write_report("garbled", '{"version": 7')[0] == 201
+    status = fleet.status()
+    (silent,) = [node for node in status["nodes"] if node["standing"] == "silent"]
+    assert silent["name"] == "garbled" and "not understood" in silent["detail"]
+    assert status["counts"]["done"] == 4
+    fleet.remove_node("garbled")
+    wait_for(lambda: fleet.call("GET", f"{REPORTS}/garbled")[0] == 404, "the garbage collector", 60)
+
+
+def test_a_node_on_its_fallback_tells_kubectl_describe(fleet, servers, cleanup):
+    member = fleet.member("remote", servers=[f"{HOSTS[3]}:6443"], discovery="none", default=servers[1])
+    cleanup.callback(fleet.remove_node, "remote")
+    cleanup.callback(member.stop)
+
+    def events():
+        return [
+            e
+            for e in fleet.call("GET", "/api/v1/events")[1]["items"]
+            if e["source"].get("component") == "lbservice"
+        ]
+
+    member.wait(lambda: any(event["involvedObject"]["name"] == "remote" for event in events()), timeout=60)
+    described = fleet.cluster.kubectl(fleet.entry, "describe", "node", "remote")
+    assert re.search(r"Warning +LoadBalancerOnFallback .* on its fallback server", described)
+    assert sum(event["involvedObject"]["name"] == "remote" for event in events()) == 1
+
+
+def test_an_operator_drains_from_the_fleet_page(fleet, servers, connect):
+    first, second = servers
+    client = connect(fleet.members[0], first)
+    dashboard, url, link = fleet.dashboard(*CURRENT)
+
+    def visit():
+        with chromium() as browser:
+            page, complaints = browser.new_page(), []
+            page.set_default_timeout(30_000)
+            expect.set_options(timeout=30_000)
+            page.on("pageerror", lambda error: complaints.append(str(error)))
+            page.on("console", lambda m: "Content Security Policy" in m.text and complaints.append(m.text))
+            drain = f"{url}/servers/{first}/drain"
+            assert page.request.post(drain).status == 401
+            page.goto(link)
+            assert page.request.post(drain, form={"csrf": "guessed"}).status == 403
+            assert page.request.get(url, headers={"Host": "elsewhere.example"}).status == 403
+            expect(page.locator(".picture")).to_contain_text("Zone b")
+            page.get_by_label(f"Drain {first}", exact=True).click()
+            page.get_by_label("Deadline").fill("2s")
+            page.get_by_label("Reason").fill("<b>upgrade</b>")
+            expect(page.locator("#effect")).to_contain_text(re.compile("within 2 s|No node reports a conn"))
+            page.get_by_role("button", name="Drain", exact=True).click()
+            order = page.locator(".order", has_text=f"Drain of {first}")
+            expect(order).to_contain_text("reason: <b>upgrade</b>")
+            expect(order.locator(".status")).to_have_text("✓ confirmed")
+            expect(order.locator(".counts")).to_contain_text("4 done")
+            assert client.is_closed
+
+            page.get_by_label(f"Drain {second}", exact=True).click()
+            expect(page.locator("#force")).to_contain_text("every API server")
+            page.get_by_role("button", name="Drain", exact=True).click()
+            expect(page.locator("main > .note.bad")).to_contain_text("no good server to n0, n1, n2, n3")
+            page.get_by_role("link", name="Cancel").click()
+
+            page.get_by_label(f"Undrain {first}").click()
+            page.get_by_role("button", name="Undrain").click()
+            expect(page.locator(".order", has_text="Undrain of").locator(".status")).to_have_text(
+                "✓ confirmed"
+            )
+            page.get_by_label(f"Fail back to {first}").click()
+            expect(page.locator("#effect")).to_contain_text(f"leaves 4 on {first}")
+            page.get_by_role("button", name="Fail back").click()
+            expect(page.locator(f"[id='server-{first}']")).to_contain_text("4 nodes · 100%")
+            page.goto(f"{url}/nodes?standing=not ready")
+            page.get_by_role("link", name="asleep").click()
+            expect(page.locator(".condition")).to_contain_text("It last said")
+            assert not complaints
+
+    # Playwright and pytest-twisted both want the main thread's greenlets.
+    with lifted_afterwards(fleet, servers), ThreadPoolExecutor(1) as thread:
+        thread.submit(visit).result()
+    dashboard.send_signal(signal.SIGINT)
+    assert dashboard.communicate(timeout=30)[1] == "" and dashboard.returncode == 0
 
 
 def runbook_steps():
-    section = (needs.ROOT / "docs/runbooks.md").read_text().partition("## Upgrading a control plane")[2]
+    section = (needs.ROOT / "docs/fleet.md").read_text().partition("## Upgrading a control plane")[2]
     return re.findall(r"```sh\n(.*?)```", section.partition("\n## ")[0], re.DOTALL)
 
 
-def test_one_command_drains_five_instances_and_one_lifts_it(cluster, make_service, cleanup):
-    first, second = cluster.api_servers(*HOSTS[:2])
-    cluster.kubectl(first, "apply", "-f", DEPLOY / "fleet-rbac.yaml")
-    kubelet, admin = (
-        cluster.kubeconfig("kubelet.conf", first, cluster.kubelet),
-        cluster.kubeconfig("a.conf", second, cluster.admin),
-    )
-    fleet = [make_service({"kubeconfig": kubelet, "fleet": True}).start() for _ in range(5)]
-    held = []
-    for service in fleet:
-        service.wait_good(first, second, timeout=60).act(first, "failback")
-        held.append(Client(service.listen, cluster.pki.trusting()))
-        cleanup.callback(held[-1].close)
-        held[-1].ask("/readyz")
-
-    def everywhere(condition):
-        for service in fleet:
-            service.wait(lambda service=service: condition(service), timeout=60)
-
-    def follow(step):
+def test_the_upgrade_runbook_leaves_the_nodes_spread_as_they_began(fleet, servers, connect):
+    def follow(step, server=None):
         variables = {
-            "SERVER": str(first),
-            "KUBECONFIG": str(admin),
-            "PATH": f"{BIN}:{needs.ROOT}/.tools/bin:/usr/bin:/bin",
+            "SERVER": str(server),
+            "KUBECONFIG": str(fleet.kubeconfig),
+            "PATH": f"{BIN}:/usr/bin:/bin",
         }
-        script = re.sub(r"^ *SERVER=.*", "", step, flags=re.MULTILINE).replace(
-            "--timeout 60s", "--timeout 3s"
-        )
+        script = re.sub(r"^ *SERVER=.*", "", step, flags=re.MULTILINE)
+        script = re.sub(r"(--timeout|--over) \w+", r"\1 1s", script)
+        # Time for the node that does not report is allowed once, and saved the second time.
+        script = script.replace("--wait", "--wait" if server is servers[0] else f"--wait -l '{CURRENT[1]}'")
         assert "192.0.2." not in script
         subprocess.run(
-            ["bash", "-ec", script], env=environment(cluster.folder, **variables), check=True, timeout=120
+            ["bash", "-ec", script],
+            env=environment(fleet.cluster.folder, **variables),
+            check=True,
+            timeout=180,
         )
 
-    # The upgrade runbook, under traffic.
-    drain, undrain = runbook_steps()[:2]
-    with Repeating(lambda: cluster.kubectl(fleet[0].listen, "get", "--raw", "/version"), pause=0.3) as calls:
-        follow(drain)
-        assert all(client.is_closed for client in held)
-        everywhere(lambda service: service.server(first)["drain"]["fleet"])
-        assert "fleet" in fleet[1].history(first, "drain")[0]["actor"]
-        assert fleet[1].act(first, "undrain").status == 409
+    def spread():
+        for member in fleet.members:
+            if member.name not in held or held[member.name].is_closed:
+                held[member.name] = connect(member)
+        return {
+            m.name: address for m in fleet.members for address, s in m.servers().items() if s["connections"]
+        }
+
+    drain, undrain, failback = runbook_steps()
+    first, second = servers
+    held = {}
+    follow(failback)
+    began = spread()
+    assert len(Counter(began.values())) == 2
+    old_client = connect(fleet.old, first)
+
+    def version():
+        return fleet.cluster.kubectl(fleet.old.listen, "get", "--raw", "/version")
+
+    with Repeating(version, pause=0.5) as calls:
+        follow(drain, first)
+        assert old_client.is_closed and fleet.old.server(first)["drain"]["fleet"]
+        assert set(spread().values()) == {str(second)}
+        assert "fleet" in fleet.members[1].history(first, "drain")[0]["actor"]
+        assert fleet.members[1].act(first, "undrain").status == 409
         first.stop(signal.SIGTERM)
         first.start()
-        follow(undrain)
-        everywhere(lambda service: service.server(first)["good"])
+        follow(undrain, first)
+        assert all(member.server(first)["good"] for member in fleet.everyone)
     assert len(calls.errors) <= 1 < len(calls.results)
+    follow(drain, second)
+    assert set(spread().values()) == {str(first)}
+    follow(undrain, second)
+    follow(failback)
+    assert spread() == began
+    assert fleet.old.pool()["warnings"] == [] and "not understood" not in fleet.old.log
 
-    # Concurrent edits all arrive, and kubectl can edit too.
+    # An order is obeyed once.
+    member = fleet.members[0]
+    failbacks = len(member.history(began["n0"], "failback"))
+    written = fleet.report_of("n0").written
+    member.restart().wait(
+        lambda: (found := fleet.report_of("n0")).written != written and found.status == "ok", timeout=60
+    )
+    assert len(member.history(began["n0"], "failback")) == failbacks
+    assert fleet.report_of("n0").failback.step == "done"
+
+
+def test_edits_from_everywhere_arrive_and_drains_outlast_the_api(fleet, servers):
+    first, second = servers
+    cluster = fleet.cluster
+
+    def everywhere(condition):
+        for member in fleet.everyone:
+            member.wait(lambda member=member: condition(member), timeout=60)
+
+    # Three at once from this version's command, one from the released one, and one from kubectl.
     others = [f"{HOSTS[4]}:{port}" for port in range(1, 5)]
     with ThreadPoolExecutor(4) as threads:
-        runs = threads.map(
-            lambda s: command(cluster.folder, "drain", "--fleet", s, "--kubeconfig", admin), others
-        )
-        assert [run.returncode for run in runs] == [0] * 4
+        runs = [threads.submit(fleet.run, "drain", other, "--force") for other in others[:3]]
+        runs.append(threads.submit(fleet.run, "drain", others[3], **fleet.release))
+        assert [run.result().returncode for run in runs] == [0] * 4
     config_map = ["-n", "kube-system", "configmap", "lbservice-fleet"]
     cluster.kubectl(second, "patch", *config_map, "-p", json.dumps({"data": {"by-hand": str(first)}}))
-    assert len(json.loads(cluster.kubectl(second, "get", *config_map, "-o", "json"))["data"]) == 5
-    everywhere(lambda service: service.server(first)["drain"])
-    refused = command(cluster.folder, "drain", "--fleet", second, "--kubeconfig", admin)
+    fleet.apply_roles()
+    assert len(fleet.call("GET", CONFIG_MAP)[1]["data"]) == 5
+    everywhere(lambda member: member.server(first)["drain"])
+    refused = fleet.run("drain", second)
     assert refused.returncode == 1 and "every API server" in refused.stderr
-    assert "HTTP 403" in command(cluster.folder, "undrain", "--fleet", first, "--kubeconfig", kubelet).stderr
     cluster.kubectl(second, "create", "serviceaccount", "default", "-n", "kube-system")
     assert "created" in cluster.kubectl(
         second, "create", "--dry-run=server", "-f", DEPLOY / "static-pod.yaml"
@@ -90,8 +367,10 @@ def test_one_command_drains_five_instances_and_one_lifts_it(cluster, make_servic
 
     # It is set aside when it would leave nothing, and lasts through a restart while the API is down.
     second.stop()
-    everywhere(lambda service: service.server(first)["drain"]["set_aside"])
-    fleet[0].wait_warning("set aside")
-    assert cluster.kubectl(fleet[0].listen, "get", "--raw", "/readyz") == "ok"
+    everywhere(lambda member: member.server(first)["drain"]["set_aside"])
+    member = fleet.members[0]
+    member.wait_warning("set aside")
+    assert cluster.kubectl(member.listen, "get", "--raw", "/readyz") == "ok"
+    assert fleet.run("status").returncode == 3
     first.stop()
-    assert fleet[0].restart(signal.SIGKILL).server(first)["drain"]["fleet"]
+    assert member.restart(signal.SIGKILL).server(first)["drain"]["fleet"]

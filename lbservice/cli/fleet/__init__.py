@@ -1,0 +1,15 @@
+"""The commands with ``--fleet``. They talk to the API server, with the operator's kubeconfig."""
+
+from argparse import Namespace
+
+from lbservice.cli.fleet.orders import drain, failback, undrain
+from lbservice.cli.fleet.overview import status
+
+__all__ = ["dashboard", "drain", "failback", "status", "undrain"]
+
+
+def dashboard(arguments: Namespace) -> int:
+    # Only this command needs the web server.
+    from lbservice.cli.fleet.serving import serve
+
+    return serve(arguments)

@@ -1,0 +1,97 @@
+"""A node's own ConfigMap: finding out which that is, and writing it."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct
+
+from lbservice.base.errors import UserError
+from lbservice.config.fields import parse_json
+from lbservice.discovery.asker import fault_in, shaped
+from lbservice.fleet.node_event import EVENTS
+from lbservice.fleet.orders import Metadata
+from lbservice.fleet.report import KEY, REPORTS, Report
+from lbservice.net.http import Response
+
+_WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
+_NODE_USER = "system:node:"
+
+Send = Callable[[str, str, bytes | None], Coroutine[Any, Any, Response]]
+
+
+class NotANode(UserError):
+    """There is no Node to report for: not yet, no longer, or because this is a central balancer."""
+
+
+class _Object(Struct):
+    metadata: Metadata
+
+
+class _User(Struct):
+    username: str = ""
+
+
+class _ReviewStatus(Struct, rename="camel"):
+    user_info: _User
+
+
+class _Review(Struct):
+    status: _ReviewStatus
+
+
+def _answer(response: Response) -> object:
+    if response.status // 100 != 2:
+        raise fault_in(response)
+    return parse_json(response.body, "its answer")
+
+
+class Mailbox:
+    def __init__(self, send: Send, host_name: Callable[[], str]) -> None:
+        self._send = send
+        self._host_name = host_name
+        self._owner: Metadata | None = None
+        self._version = ""
+        self.node = ""
+
+    async def write(self, report: Report) -> None:
+        """Names the version that it replaces, so that a write that was held up cannot undo a later one."""
+        version, self._version = self._version, ""
+        response = await self._store("PUT", report, version)
+        if response.status == 409:
+            response = await self._store("PUT", report)
+        if response.status == 404:
+            # It may have gone with its Node, and a new Node of that name has another uid.
+            self._owner = None
+            response = await self._store("POST", report)
+        self._version = shaped(_answer(response), _Object).metadata.resource_version
+
+    async def post_event(self, event: object) -> None:
+        response = await self._send("POST", EVENTS, msgspec.json.encode(event))
+        if response.status != 409:
+            _answer(response)
+
+    async def _store(self, method: str, report: Report, version: str = "") -> Response:
+        owner = self._owner = self._owner or await self._find_node()
+        metadata = {
+            "name": owner.name,
+            "resourceVersion": version,
+            "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": owner.name, "uid": owner.uid}],
+        }
+        document = {"metadata": metadata, "data": {KEY: msgspec.json.encode(report).decode()}}
+        path = REPORTS if method == "POST" else f"{REPORTS}/{owner.name}"
+        return await self._send(method, path, msgspec.json.encode(document))
+
+    async def _find_node(self) -> Metadata:
+        self.node = self.node or await self._own_name()
+        response = await self._send("GET", f"/api/v1/nodes/{quote(self.node, safe='')}", None)
+        if response.status == 404:
+            raise NotANode(f"there is no Node named {self.node}")
+        return shaped(_answer(response), _Object).metadata
+
+    async def _own_name(self) -> str:
+        """A kubelet's credentials name its Node. With others, or before Kubernetes 1.28, the host does."""
+        response = await self._send("POST", _WHO_AM_I, b"{}")
+        user = "" if response.status == 404 else shaped(_answer(response), _Review).status.user_info.username
+        return user.removeprefix(_NODE_USER) if user.startswith(_NODE_USER) else self._host_name().lower()

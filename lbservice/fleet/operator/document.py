@@ -1,0 +1,84 @@
+"""The fleet as JSON, for scripts. Its fields are public."""
+
+from typing import Any
+
+import msgspec
+
+from lbservice.base.text import rfc3339
+from lbservice.fleet.operator import summary
+from lbservice.fleet.operator.kubeconfig import KubeContext
+from lbservice.fleet.operator.nodes import Fleet, Node
+from lbservice.fleet.operator.progress import Progress, Verdict, current_orders, given_at, progress_of
+from lbservice.fleet.orders import DrainOrder
+
+
+def fleet_document(fleet: Fleet, context: KubeContext) -> dict[str, Any]:
+    servers = summary.summarize_servers(fleet)
+    condition, progress = summary.condition(fleet, servers), progress_of(fleet, *current_orders(fleet))
+    ways = {node.name: odd.ways for odd in summary.oddities(fleet, servers) for node in odd.nodes}
+    return {
+        "context": context.name,
+        "cluster": context.cluster_name,
+        "configmap": fleet.config_map,
+        "status": condition.status,
+        "summary": " ".join(condition.sentences),
+        "counts": _counts(progress),
+        "versions": summary.versions(fleet),
+        "warnings": fleet.orders.problems,
+        "drains": [_drain(fleet, order) for order in fleet.orders.drains.values()],
+        "servers": [
+            {
+                "address": server.address,
+                "nodes_using": len(server.using),
+                "nodes_failing": len(server.failing),
+                "nodes_knowing": len(server.knowing),
+                "connections": server.connections,
+                "drained": server.drained,
+            }
+            for server in servers
+        ],
+        "nodes": [_node(node, verdict, ways.get(node.name, ())) for node, verdict in progress.verdicts],
+    }
+
+
+def _counts(progress: Progress) -> dict[str, int]:
+    return {standing.name.lower(): count for standing, count in progress.counts.items()}
+
+
+def _drain(fleet: Fleet, order: DrainOrder) -> dict[str, Any]:
+    return {
+        "server": str(order.server),
+        "since": rfc3339(given_at(order)) if order.stamp else None,
+        "timeout": order.timeout,
+        "over": order.over,
+        "reason": order.reason,
+        "by": order.by,
+        "counts": _counts(progress_of(fleet, order)),
+    }
+
+
+def _node(node: Node, verdict: Verdict, ways: tuple[str, ...]) -> dict[str, Any]:
+    report = node.report
+    incident = report.incident if report else None
+    return {
+        "name": node.name,
+        "zone": node.zone or None,
+        "ready": node.ready,
+        "reporting": report is not None,
+        # An old report is no status.
+        "status": node.current.status if node.current else None,
+        "standing": verdict.standing,
+        "detail": verdict.detail,
+        "differs": ways,
+        "version": report and report.version,
+        "report_age": report and round(node.age),
+        "home": report and report.home,
+        "servers": [msgspec.structs.asdict(server) for server in report.servers] if report else [],
+        "warnings": report.warnings if report else [],
+        "incident": incident
+        and {
+            "began": rfc3339(incident.began),
+            "ended": None if incident.ended is None else rfc3339(incident.ended),
+            "summary": incident.summary,
+        },
+    }

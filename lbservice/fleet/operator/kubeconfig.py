@@ -1,0 +1,79 @@
+"""Chooses a context by kubectl's rules.
+
+The client library merges files by rules of its own, which can pick another cluster, and looks for relative
+paths in the working folder first. So it is handed only the chosen cluster and user, with whole paths.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lbservice.base.errors import BadInput
+from lbservice.base.text import quoted
+from lbservice.config.files import read_text
+from lbservice.config.kubeconfig import parse_document
+from lbservice.discovery.asker import shaped
+
+PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+
+Table = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class KubeContext:
+    name: str
+    cluster_name: str
+    cluster: Table
+    user: Table = field(repr=False)
+
+
+def choose_context(kubeconfig: str | None, name: str | None, environment: Mapping[str, str]) -> KubeContext:
+    """The first file to name an entry, or a current context, wins."""
+    entries: dict[str, dict[str, Table]] = {"context": {}, "cluster": {}, "user": {}}
+    for path in _files(kubeconfig, environment):
+        text = read_text(path)
+        try:
+            document = shaped(parse_document(text), Table) if text.strip() else {}
+            name = name or shaped(document.get("current-context") or "", str)
+            for kind, known in entries.items():
+                entries[kind] = _entries(document, kind, path.absolute().parent) | known
+        except BadInput as error:
+            raise BadInput(f"{path}: {error}") from None
+
+    def find(kind: str, wanted: object) -> Table:
+        if not isinstance(wanted, str) or wanted not in entries[kind]:
+            lack = f"no {kind} named {quoted(wanted)}" if wanted else f"chosen no {kind}"
+            raise BadInput(f"the kubeconfig has {lack}; it has {', '.join(entries[kind]) or 'none'}")
+        return entries[kind][wanted]
+
+    context = find("context", name)
+    cluster = find("cluster", context.get("cluster"))
+    user = find("user", context["user"]) if "user" in context else {}
+    return KubeContext(str(name), context["cluster"], cluster, user)
+
+
+def _files(kubeconfig: str | None, environment: Mapping[str, str]) -> list[Path]:
+    if kubeconfig or not environment.get("KUBECONFIG"):
+        return [Path(kubeconfig or "~/.kube/config").expanduser()]
+    listed = [Path(name).expanduser() for name in environment["KUBECONFIG"].split(os.pathsep) if name]
+    if not (found := [path for path in listed if path.exists()]):
+        raise BadInput(f"KUBECONFIG: {quoted(environment['KUBECONFIG'])} does not exist")
+    return found
+
+
+def _entries(document: Table, kind: str, folder: Path) -> dict[str, Table]:
+    entries: dict[str, Table] = {}
+    for entry in shaped(document.get(f"{kind}s") or [], list[Table]):
+        name = shaped(entry.get("name") or "", str)
+        if name in entries:
+            raise BadInput(f"two {kind}s are named {quoted(name)}")
+        table = {key: value for key, value in shaped(entry.get(kind) or {}, Table).items() if value}
+        for key in table.keys() & PATH_KEYS:
+            table[key] = str(folder / shaped(table[key], str))
+        plugin = shaped(table.get("exec", {}), Table)
+        if os.sep in (command := shaped(plugin.get("command") or "", str)):
+            table["exec"] = plugin | {"command": str(folder / command)}
+        entries[name] = table
+    return entries

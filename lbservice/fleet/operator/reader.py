@@ -1,0 +1,163 @@
+"""Reads the fleet from the API server: once, or for as long as a wait or a dashboard lasts."""
+
+import threading
+import time
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any, NoReturn
+
+from msgspec import Raw, Struct
+
+from lbservice.base.errors import BadInput, NotFound, Refused, UserError
+from lbservice.discovery.asker import shaped
+from lbservice.discovery.kubernetes import ENDPOINTS, servers_in_endpoints
+from lbservice.fleet.operator.client import ApiClient, ApiRefused, decode
+from lbservice.fleet.operator.mirror import Mirror
+from lbservice.fleet.operator.nodes import Fleet, Node
+from lbservice.fleet.orders import ConfigMap, OrderReader, Orders, object_path
+from lbservice.fleet.report import KEY, REPORTS, Report, parse_report
+
+_ZONE = "topology.kubernetes.io/zone"
+_POLL_ORDERS = 1.0
+
+
+class _Write(Struct):
+    time: datetime | None = None
+
+
+class _Metadata(Struct, rename="camel"):
+    labels: dict[str, str] = {}
+    creation_timestamp: datetime | None = None
+    managed_fields: list[_Write] = []
+
+
+class _Condition(Struct):
+    type: str = ""
+    status: str = ""
+
+
+class _NodeStatus(Struct):
+    conditions: list[_Condition] = []
+
+
+class _Object(Struct):
+    metadata: _Metadata
+    status: _NodeStatus | None = None
+    data: dict[str, str] = {}
+
+
+@dataclass(frozen=True, slots=True)
+class _Filed:
+    report: Report | None
+    problem: str
+    # By the API server's clock, so that a node's own need not be right.
+    written: float
+
+
+def _read_node(raw: Raw) -> tuple[bool, str]:
+    node = decode(raw, _Object)
+    conditions = node.status.conditions if node.status else []
+    is_ready = any(condition.type == "Ready" and condition.status == "True" for condition in conditions)
+    return is_ready, node.metadata.labels.get(_ZONE, "")
+
+
+def _read_report(raw: Raw) -> _Filed:
+    found = decode(raw, _Object)
+    times = [found.metadata.creation_timestamp, *(write.time for write in found.metadata.managed_fields)]
+    written = max((moment.timestamp() for moment in times if moment), default=0)
+    try:
+        return _Filed(parse_report(found.data.get(KEY, "")), "", written)
+    except BadInput as error:
+        return _Filed(None, str(error), written)
+
+
+class FleetReader:
+    def __init__(self, client: ApiClient, config_map: str, selector: str | None) -> None:
+        self.client = client
+        self.config_map = config_map
+        self.selector = selector
+        self._nodes = Mirror(client, "/api/v1/nodes", {"labelSelector": selector or ""}, _read_node)
+        self._reports = Mirror(client, REPORTS, {}, _read_report)
+        self._orders = Orders()
+        self._orders_error = ""
+        self._api_servers: tuple[tuple[str, ...], str] = (), ""
+        self._reading_orders = threading.Lock()
+
+    def load(self) -> None:
+        """Credentials that may give orders but not read the answers get a fleet that says so."""
+        self.load_orders()
+        self._load_api_servers()
+        for mirror in (self._nodes, self._reports):
+            try:
+                mirror.load()
+            except ApiRefused as error:
+                if error.status == 400 and self.selector:
+                    raise BadInput(f"--selector: {error}") from None
+                if error.status != 403:
+                    raise
+                mirror.error = str(error)
+        if self.selector and self._nodes.items == {}:
+            raise NotFound(f"--selector: no Node matches {self.selector}")
+
+    def fetch_config_map(self) -> dict[str, Any] | None:
+        """Whole, so that an edit keeps what it does not know."""
+        try:
+            return self.client.get(object_path(self.config_map), dict[str, Any])
+        except ApiRefused as error:
+            if error.status != 404:
+                raise Refused(f"the ConfigMap {self.config_map}, in {self.client}: {error}") from None
+            return None
+
+    def load_orders(self) -> None:
+        with self._reading_orders:
+            found = self.fetch_config_map()
+            self._orders = OrderReader().read(None if found is None else shaped(found, ConfigMap))
+            self._orders_error = ""
+
+    def _load_api_servers(self) -> None:
+        try:
+            found = servers_in_endpoints(self.client.get(ENDPOINTS, dict[str, Any]))
+            self._api_servers = tuple(map(str, found)), ""
+        except (Refused, BadInput) as error:
+            self._api_servers = (), str(error)
+
+    def follow(self) -> None:
+        self._nodes.follow()
+        self._reports.follow()
+        threading.Thread(target=self._poll_orders, daemon=True).start()
+
+    def _poll_orders(self) -> NoReturn:
+        """Polling also shows within seconds that the API server is gone, which a quiet watch does not."""
+        while True:
+            time.sleep(_POLL_ORDERS)
+            try:
+                self.load_orders()
+                self._load_api_servers()
+            except UserError as error:
+                self._orders_error = str(error)
+
+    def fleet(self) -> Fleet:
+        """From memory, so it does not block."""
+        nodes, reports, now = self._nodes.items, self._reports.items, self.client.now()
+        error = self._nodes.error or self._reports.error or ""
+        servers, servers_error = self._api_servers
+        fleet = Fleet(
+            self.config_map, self._orders, time.time(), api_servers=servers, api_servers_error=servers_error
+        )
+        if nodes is None or reports is None:
+            return replace(fleet, unreadable=error, outdated=self._orders_error)
+
+        def node(name: str, is_ready: bool, zone: str) -> Node:
+            if (filed := reports.get(name)) is None:
+                return Node(name, is_ready, zone)
+            if filed.report and filed.report.follows != self.config_map:
+                return Node(name, is_ready, zone, follows_other=filed.report.follows)
+            return Node(name, is_ready, zone, filed.report, max(now - filed.written, 0), filed.problem)
+
+        others = sorted(reports.keys() - nodes.keys()) if self.selector else []
+        return replace(
+            fleet,
+            nodes=tuple(node(name, *nodes[name]) for name in sorted(nodes)),
+            unselected=tuple(node(name, True, "") for name in others),
+            outdated=self._orders_error or error,
+        )

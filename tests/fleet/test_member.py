@@ -1,0 +1,105 @@
+"""The real process and the real commands, against an API server that is easy to steer."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from lbservice.fleet.orders import FAILBACK, REPORTING, STAMP
+from tests.support.fleet_api import FleetApi
+from tests.support.kubeconfigs import write_kubeconfig
+from tests.support.service import QUICK, command
+
+
+@pytest.fixture
+def api(make_server):
+    return make_server("api", kind=FleetApi)
+
+
+@pytest.fixture
+def credentials(api, pki, tmp_path):
+    return lambda token: write_kubeconfig(tmp_path / "kubeconfig", api, pki.ca, token=token)
+
+
+@pytest.fixture
+def scene(api, credentials, make_server, make_service):
+    other = make_server("other")
+    pool = {"servers": [api, other], "discovery": "none", "fleet": True, "check": QUICK}
+    return make_service({"kubeconfig": credentials("first"), **pool}), other
+
+
+def test_a_spoilt_entry_keeps_its_meaning_through_new_credentials_and_a_restart(api, scene, credentials):
+    service, other = scene
+
+    def spoil(stamp):
+        api.order({"one": f'{{"server": oops {stamp}'}, {STAMP: str(stamp)})
+        service.wait(lambda: api.report and api.report.heard == stamp)
+        assert service.server(other)["drain"]["fleet"]
+
+    api.order({"one": str(other)})
+    service.start().wait(lambda: service.server(other)["drain"])
+    api.order({"one": "{"})
+    service.wait_warning("not understood")
+    credentials("second")
+    service.wait(
+        lambda: any("second" in r[1]["Authorization"] for r in api.seen("/api/v1/namespaces/kube-s"))
+    )
+    spoil(1)
+    service.restart()
+    spoil(2)
+    api.order({})
+    service.wait_good(other)
+
+
+def test_a_failback_is_obeyed_once_and_not_by_a_node_that_is_newer(api, scene, hold):
+    service, other = scene
+
+    def order(stamp):
+        api.order(
+            {}, {STAMP: str(stamp), FAILBACK: json.dumps({"stamp": stamp, "server": str(other), "by": "ana"})}
+        )
+
+    def answered(stamp):
+        service.wait(
+            lambda: api.report and api.report.failback.stamp == stamp and api.report.failback.step == "done"
+        )
+        return [event["actor"] for event in service.history(other, "failback")]
+
+    order(1)
+    service.start().wait_good(api, other).act(api, "failback")
+    (client,) = hold(service)
+    assert answered(1) == [] and not client.is_closed
+    order(2)
+    assert answered(2) == ["fleet (ana)"] and client.is_closed
+    service.stop()
+    api.report = None
+    service.start()
+    assert answered(2) == ["fleet (ana)"]
+
+
+def test_an_operator_who_may_not_read_the_reports_is_told_and_not_reassured(api, credentials, tmp_path):
+    def run(*words):
+        return command(tmp_path, *words, "--fleet", "--kubeconfig", credentials("operator"))
+
+    for path in ("nodes", "namespaces/lbservice/configmaps", "namespaces/default/endpoints/kubernetes"):
+        api.routes[f"/api/v1/{path}"] = (403, '{"message": "forbidden\\u001b[2J"}')
+    api.order({}, {REPORTING: "on"})
+    drain = run("drain", "10.0.0.1:6443", "--timeout=0", "--wait")
+    assert drain.returncode == 4 and drain.stderr.count("warning: cannot check") == 2
+    assert "cannot be read" in drain.stderr and "\x1b" not in drain.stderr
+    status = run("status")
+    assert (
+        status.returncode == 1
+        and "Drain of 10.0.0.1:6443" in status.stdout
+        and "0 nodes" not in status.stdout
+    )
+
+
+def test_the_daemon_imports_nothing_of_the_operators_side():
+    script = "import sys, lbservice.plugin, lbservice.service.pool, lbservice.admin.site; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert "lbservice.fleet.reporter" in loaded
+    assert not {"kr8s", "httpx", "lbservice.fleet.operator"} & set(loaded)

@@ -1,0 +1,72 @@
+"""The fleet page over staged nodes.
+
+``python -m tests.support.fleet_scenes FOLDER`` saves the picture for the docs; ``--all`` saves every scene.
+"""
+
+import argparse
+import itertools
+import random
+import socket
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+from twisted.internet import task
+from twisted.internet.threads import deferToThread
+
+from lbservice.admin.fleet_site import FleetSite
+from lbservice.base.address import parse_address
+from lbservice.fleet.operator.nodes import Node
+from lbservice.fleet.orders import DrainOrder
+from tests.browser.screenshots import chromium
+from tests.support.fleet import A, B, C, drained, failing, fleet_of, good, node
+
+
+def staged_site(reactor):
+    """The site, and its reader, which needs a ``fleet`` function."""
+    client = SimpleNamespace(
+        url="https://api.example:6443", context=SimpleNamespace(name="ana@prod", cluster_name="prod")
+    )
+    reader, sock = SimpleNamespace(selector=None, client=client), socket.create_server(("127.0.0.1", 0))
+    sock.setblocking(False)
+    return FleetSite(reactor, reader, sock, "ana"), reader
+
+
+def upgrade(count):
+    """The first server is being drained, and zone b cannot reach the second."""
+    chance, stamp = random.Random(1), round(1000 * (time.time() - 38))
+
+    def one(number):
+        name, zone = f"worker-{number:03}", "abc"[number % 3]
+        if number % 200 == 10:
+            return Node(name, zone=zone)
+        usable = [C] if zone == "b" else [B, C]
+        is_moving, home = chance.random() < 0.12, chance.choice(usable)
+        servers = [drained(A, "working", 2) if is_moving else drained(A, "done")]
+        servers += [
+            good(s, 3 * (s == home)) if s in usable else failing(s, "timed out after 1 s") for s in (B, C)
+        ]
+        facts = {"heard": 0 if number == 7 else stamp, "ready": number % 400 != 9, "version": "0.2.0"}
+        return node(name, *servers, zone=zone, home=home, **facts)
+
+    drain = DrainOrder(parse_address(A), 60, None, "upgrade", "ana", stamp)
+    return fleet_of(*map(one, range(count)), drains=[drain], stamp=stamp, now=time.time())
+
+
+def take_pictures(site, reader, folder, everything):
+    scenes = itertools.product((1000, 12), (1280, 390), ("light", "dark"))
+    with chromium() as browser:
+        for count, width, scheme in scenes if everything else [next(scenes)]:
+            reader.fleet = lambda count=count: upgrade(count)
+            page = browser.new_page(viewport={"width": width, "height": 800}, color_scheme=scheme)
+            page.goto(site.login_link())
+            name = f"fleet-{count}-{width}-{scheme}" if everything else "fleet"
+            page.screenshot(path=folder / f"{name}.png", full_page=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--all", action="store_true")
+    chosen = parser.parse_args()
+    task.react(lambda reactor: deferToThread(take_pictures, *staged_site(reactor), chosen.folder, chosen.all))
