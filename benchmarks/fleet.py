@@ -1,82 +1,140 @@
-"""How fast a fleet-wide drain arrives, and what instances ask of real API servers."""
+"""How fast a fleet answers, and what it asks of real API servers.
 
+``python -m benchmarks.fleet [INSTANCES [SIMULATED [SECONDS]]]``
+"""
+
+import http.client
+import resource
+import statistics
+import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack
-from datetime import datetime
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import common
-from tests.support import needs
+from benchmarks.fleet_simulation import Simulation
 from tests.support.cluster import HOSTS, Cluster
+from tests.support.fleet import RealFleet
 from tests.support.namespace import private_network
-from tests.support.service import Service, command
+from tests.support.waiting import wait_for
 
-INSTANCES = 5
-SECONDS = 120
+REAL = ("--selector", "real")
+ROUNDS = 5
 
 
 def requests_served(cluster, servers):
     """From the API servers' own counters."""
     counts = Counter()
     for server in servers:
-        for family in text_string_to_metric_families(cluster.get(server.address, "/metrics")[1]):
-            for sample in family.samples if family.name == "apiserver_request" else ():
-                labels = sample.labels
-                counts[labels["verb"], labels["resource"] or labels["subresource"]] += sample.value
+        lines = cluster.get(server.address, "/metrics")[1].splitlines()
+        wanted = "\n".join(line for line in lines if line.startswith("apiserver_request_total"))
+        for family in text_string_to_metric_families(wanted):
+            for _, labels, value, *_ in family.samples:
+                counts[labels["verb"], labels["resource"] or labels["subresource"]] += value
     return counts
 
 
-def rates(cluster, servers):
-    before = requests_served(cluster, servers)
-    time.sleep(SECONDS)
-    return {key: count / SECONDS for key, count in (requests_served(cluster, servers) - before).items()}
+def cpu_used(servers):
+    return sum(common.cpu_seconds(server.process.pid) for server in servers)
 
 
-def delays(cluster, fleet, server, admin):
-    """From the command's start, and from the first instance's hearing of it, to the last one's."""
-    for verb in ("drain", "undrain") * 5:
-        began = time.time()
-        assert command(cluster.folder, verb, "--fleet", server, "--kubeconfig", admin).returncode == 0
-        heard = []
-        for service in fleet:
-            service.wait(
-                lambda service=service, verb=verb: bool(service.server(server)["drain"]) == (verb == "drain")
-            )
-            heard.append(datetime.fromisoformat(service.history(server, verb)[0]["time"]).timestamp())
-        yield max(heard) - began, 1000 * (max(heard) - min(heard))
+def load(cluster, servers, seconds):
+    """Requests a second, by kind, and the share of one core that the servers use together."""
+    before, began, cpu = requests_served(cluster, servers), time.monotonic(), cpu_used(servers)
+    time.sleep(seconds)
+    share = (cpu_used(servers) - cpu) / seconds
+    counts, took = requests_served(cluster, servers) - before, time.monotonic() - began
+    return {key: count / took for key, count in counts.items()}, share
 
 
-def run():
+def timed(work):
+    began = time.monotonic()
+    work()
+    return time.monotonic() - began
+
+
+def run_command(fleet, *words):
+    done = fleet.run(*words)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def page_at(url):
+    with closing(http.client.HTTPConnection(url.removeprefix("http://"))) as connection:
+        connection.request("GET", "/")
+        response = connection.getresponse()
+        assert response.status == 200
+        return response.read().decode()
+
+
+def answer_times(fleet, server, url):
+    def confirmed(verb, goal):
+        assert goal in run_command(fleet, verb, server, "--wait", *REAL)
+
+    work = {
+        "status --fleet": lambda: run_command(fleet, "status"),
+        "The fleet page": lambda: page_at(url),
+        "drain --fleet --wait, of an empty server": lambda: confirmed("drain", "every ready node has let go"),
+        "undrain --fleet --wait": lambda: confirmed("undrain", "good on every ready node"),
+    }
+    rounds = [[timed(each) for each in work.values()] for _ in range(ROUNDS)]
+    return [
+        [name, common.summary(times)] for name, times in zip(work, zip(*rounds, strict=True), strict=True)
+    ]
+
+
+def fleet_wide_failure(simulation, lost, survivor, url):
+    began, cpu = time.monotonic(), cpu_used([survivor])
+    lost.stop()
+    simulation.lose(str(lost))
+    wait_for(lambda: time.sleep(0.5) or "Failing for every node" in page_at(url), "every report", 120)
+    took, cpu = time.monotonic() - began, cpu_used([survivor]) - cpu
+    writes = simulation.writes_since(began)
+    peak = max(Counter(int(ended - began) for _, ended in writes).values())
+    latency = statistics.quantiles([1000 * (ended - start) for start, ended in writes], n=100)
+    print(
+        f"\nWith one server killed, the page showed every node's report of it after {took:.1f} s."
+        f" The simulated nodes made {len(writes):,} writes, {peak} in the busiest second."
+        f" Each took {latency[49]:.0f} ms (99th percentile {latency[98]:.0f} ms)."
+        f" The other server used {cpu:.1f} s of CPU in that time."
+    )
+
+
+def run(instances=20, simulated=1000, seconds=63):
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with private_network() as network, tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         cluster = Cluster(Path(name), network, stack)
         servers = cluster.api_servers(*HOSTS[:2])
-        cluster.kubectl(servers[0], "apply", "-f", needs.ROOT / "deploy/fleet-rbac.yaml")
-        background = rates(cluster, servers)
-        kubelet = cluster.kubeconfig("kubelet.conf", servers[0], cluster.kubelet)
-        fleet = [
-            Service(Path(name, str(n)), {"kubeconfig": kubelet, "fleet": True}) for n in range(INSTANCES)
+        fleet = RealFleet(cluster, servers[1], stack)
+        fleet.apply_roles()
+        idle, idle_cpu = load(cluster, servers, seconds / 3)
+        members = [fleet.member(f"real-{n:02}", {"real": "yes"}) for n in range(instances)]
+        for member in members:
+            member.wait(
+                lambda m=member: (found := fleet.report_of(m.name)) and found.status == "ok", timeout=120
+            )
+        simulation = Simulation(fleet, simulated, [str(server) for server in servers])
+        stack.callback(simulation.stop)
+        rates, cpu = load(cluster, servers, seconds)
+
+        print(f"{common.hardware()}; {instances} instances, {simulated:,} simulated nodes, two API servers")
+        writes = rates.pop(("PUT", "configmaps"), 0)
+        print(f"At rest, all the reports are {writes:.1f} writes a second.")
+        print(f"The API servers use {cpu:.0%} of a core together, and {idle_cpu:.0%} with no fleet.")
+        each = {key: (rate - idle.get(key, 0)) / instances for key, rate in sorted(rates.items())}
+        rows = [
+            [" ".join(key), f"{rate:.3f}", f"{1000 * rate:,.0f}"] for key, rate in each.items() if rate > 0.02
         ]
-        for service in fleet:
-            stack.callback(service.stop)
-            service.start().wait_good(*servers)
-        loaded = rates(cluster, servers)
-        admin = cluster.kubeconfig("admin.conf", servers[1], cluster.admin)
-        whole, spread = zip(*delays(cluster, fleet, servers[0], admin), strict=True)
-    print(f"{common.hardware()}; {INSTANCES} instances, two API servers")
-    print(f"From the command's start to the last instance: {common.summary(whole)} s")
-    print(f"From the first instance to the last: {common.summary(spread)} ms")
-    each = {key: (rate - background.get(key, 0)) / INSTANCES for key, rate in loaded.items()}
-    rows = [
-        [" ".join(key), f"{rate:.3f}", f"{1000 * rate:,.0f}"]
-        for key, rate in sorted(each.items())
-        if rate > 0.01
-    ]
-    common.print_table(["Request", "A second, for each instance", "For 1,000"], rows)
+        common.print_table(["Other requests", "A second, for each instance", "For 1,000"], rows)
+        _, url, _ = fleet.dashboard()
+        common.print_table(["", f"Seconds, over {ROUNDS} runs"], answer_times(fleet, servers[0], url))
+        fleet_wide_failure(simulation, *servers, url)
 
 
 if __name__ == "__main__":
-    common.main(run)
+    common.main(lambda: run(*map(int, sys.argv[1:])))
