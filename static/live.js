@@ -5,6 +5,7 @@
 const EVERY = 1000;
 const PATIENCE = 4000;
 const banner = document.getElementById("lost");
+const firstTitle = document.title;
 let lastContact = new Date();
 let timer = 0;
 let round = 0;
@@ -59,11 +60,12 @@ function source() {
   return url;
 }
 
-function report(problem) {
+function report(problem, title) {
   document.body.classList.toggle("stale", Boolean(problem));
   banner.hidden = !problem;
   const text = problem ? `${problem} This page shows ${lastContact.toISOString().slice(11, 19)} UTC.` : "";
   if (banner.textContent !== text) banner.textContent = text;
+  if (problem) document.title = `${title} · ${document.body.dataset.node} · lbservice`;
 }
 
 async function refresh() {
@@ -78,18 +80,23 @@ async function refresh() {
       for (const shown of document.querySelectorAll("[data-live]")) {
         const fresh = page.getElementById(shown.id);
         if (fresh) update(shown, fresh);
+        else if (shown.id === "notice") shown.remove();
       }
-      document.title = page.title || document.title;
+      document.title = page.title || firstTitle;
       lastContact = new Date();
       report("");
     } else if (response.status === 401) {
-      report("You are logged out; reload to log in.");
+      const form = document.querySelector("main form");
+      report(`You are logged out. ${form ? "Send the form to log in; what you typed is kept." : "Reload to log in."}`, "Logged out");
+    } else if (page.getElementById("failure")) {
+      // The service's own error page, so it is there, and says what is wrong.
+      report(page.getElementById("failure").textContent, "Out of date");
     } else {
-      report(`Lost the service: it answers HTTP ${response.status}.`);
+      report(`Lost the service: it answers HTTP ${response.status}.`, "Lost the service");
     }
   } catch {
     if (mine !== round) return;
-    report("Lost the service: lbservice does not answer.");
+    report("Lost the service: lbservice does not answer.", "Lost the service");
   }
   // A slow page is asked for less often, so that watching never loads the node.
   const pause = Math.min(Math.max(EVERY, 8 * (performance.now() - began)), 5 * EVERY);

@@ -31,12 +31,26 @@ class Denied(UserError):
     pass
 
 
+class StaleForm(Denied):
+    def __init__(self) -> None:
+        super().__init__("the form is out of date, or from another site; load the page again")
+
+
 def _digest(secret: str) -> bytes:
     return hashlib.sha256(secret.encode(errors="replace")).digest()
 
 
 def _same(given: str, wanted: str | None) -> bool:
     return wanted is not None and hmac.compare_digest(_digest(given), _digest(wanted))
+
+
+def _actor_of(request: Request) -> str:
+    """curl and our command send UTF-8. Python's HTTP clients send Latin-1, which the first release read."""
+    name = request.getHeader(b"X-Actor") or b""
+    try:
+        return name.decode().strip()
+    except UnicodeDecodeError:
+        return name.decode("latin-1").strip()
 
 
 class Tickets(Generic[T]):
@@ -143,7 +157,7 @@ class AccessControl:
         token, session = self._bearer(request), self.session(request)
         peer = getattr(request.getClientAddress(), "host", "?")
         if _same(token, self._token):
-            user = printable(request.header("X-Actor").strip(), 64)
+            user = printable(_actor_of(request), 64)
             return f"{user} (token from {peer})" if user else f"token from {peer}"
         if _same(token, self._current()[1].read_token) or (not token and session and not session.may_change):
             raise Denied("that token may only read; changes need the admin token")
@@ -153,7 +167,7 @@ class AccessControl:
                 f"{wrong}; send Authorization: Bearer TOKEN, with admin-token from the state folder"
             )
         if not _same(csrf, session.csrf):
-            raise Denied("the form is out of date, or from another site; load the page again")
+            raise StaleForm()
         return f"browser from {peer}"
 
     def issue_link(self) -> str:
@@ -174,7 +188,7 @@ class AccessControl:
     def log_out(self, request: Request, csrf: str) -> None:
         self.check_origin(request)
         if (session := self.session(request)) and not _same(csrf, session.csrf):
-            raise Denied("the form is out of date, or from another site; load the page again")
+            raise StaleForm()
         self._sessions.spend(self._cookie(request))
         self._set_cookie(request, "", 0)
 

@@ -1,21 +1,30 @@
-"""The changes that the pages offer: what each would do, and doing it."""
+"""The changes that the pages offer: what each would do, doing it, and saying what it did."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lbservice.admin.bodies import DrainBody, read_fields
 from lbservice.base.address import Address
+from lbservice.base.errors import BadInput, Refused
+from lbservice.base.text import exact_span, plural
 from lbservice.config import values
 from lbservice.config.fields import Fields
-from lbservice.service.control import Control
+from lbservice.service.control import Control, OverTooLong
 
-FORM_KEYS = (*DrainBody.__struct_fields__, "address")
-DONE = {
-    "drain": "Draining. The count below shows what remains.",
-    "undrain": "The drain is lifted.",
-    "failback": "Failed back.",
-    "remove": "Removed from the list.",
-    "add": "Added to the list.",
+# The forms' fields, and the labels by which errors name them.
+LABELS = {
+    "timeout": "Deadline",
+    "over": "Spread the closings over",
+    "reason": "Reason",
+    "force": "The tick box",
+    "address": "Address",
 }
+
+
+class Notice(NamedTuple):
+    changed: bool
+    text: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +34,23 @@ class Action:
     name: str
     control: Control
     address: Address | None
-    fields: Fields
+    form: Mapping[str, str]
+
+    @property
+    def _fields(self) -> Fields:
+        return Fields(self.form, LABELS, labels=LABELS)
+
+    @property
+    def needs_force(self) -> bool:
+        if self.address is None or self.name not in ("drain", "remove"):
+            return False
+        return self.control.would_cut_off(self.address, removing=self.name == "remove")
+
+    @property
+    def caution(self) -> str | None:
+        if self.address is None or self.name not in ("drain", "remove") or self.needs_force:
+            return None
+        return self.control.preview_fallback(self.address)
 
     def effect(self) -> str:
         """Raises what doing it would."""
@@ -38,21 +63,75 @@ class Action:
             return control.preview_undrain(address)
         if self.name == "remove":
             return control.preview_removal(address)
-        return control.preview_drain(address, read_fields(DrainBody, self.fields))
+        try:
+            return control.preview_drain(address, read_fields(DrainBody, self._fields))
+        except OverTooLong as error:
+            raise BadInput(
+                f"{LABELS['over']}: {error.over} is longer than the deadline, {error.timeout}"
+            ) from None
 
-    async def perform(self, actor: str) -> None:
+    async def perform(self, actor: str) -> Notice:
         control, address = self.control, self.address
         if self.name == "failback":
-            control.failback(address, self._over(), actor)
-        elif address is None:
-            added = self.fields.need("address", values.addresses)
-            await control.set_servers(lambda listed: list(dict.fromkeys([*listed, *added])), actor)
-        elif self.name == "undrain":
-            await control.undrain(address, actor)
-        elif self.name == "remove":
-            await control.set_servers(lambda listed: [other for other in listed if other != address], actor)
-        else:
-            await control.drain(address, read_fields(DrainBody, self.fields), actor)
+            return self._failback(actor)
+        if address is None:
+            return await self._add(actor)
+        if self.name == "undrain":
+            changed = await control.undrain(address, actor)
+            return _notice(changed, f"The drain of {address} is lifted", f"{address} was not drained")
+        if self.name == "remove":
+            changed = await control.set_servers(self._without_it, actor)
+            return _notice(changed, f"Removed {address} from the list", f"{address} was not in the list")
+        self.effect()
+        self._require_force()
+        changed = await control.drain(address, read_fields(DrainBody, self._fields), actor)
+        return _notice(changed, f"{address} is drained", f"{address} was drained already")
 
     def _over(self) -> float:
-        return self.fields.get("over", values.duration, 0.0)
+        return self._fields.get("over", values.duration, 0.0)
+
+    def _require_force(self) -> None:
+        if self.needs_force and not self._fields.get("force", values.boolean, False):
+            raise Refused(
+                f"nothing was changed, since no other server works; to {self.name} it anyway, tick the box"
+            )
+
+    def _without_it(self, listed: list[Address]) -> list[Address]:
+        if self.address in listed:
+            self._require_force()
+        return [other for other in listed if other != self.address]
+
+    async def _add(self, actor: str) -> Notice:
+        typed, new = self._fields.need("address", values.addresses), list[Address]()
+
+        def extend(listed: list[Address]) -> list[Address]:
+            known = set(listed)
+            new.extend(address for address in typed if address not in known)
+            return [*listed, *new]
+
+        changed = await self.control.set_servers(extend, actor)
+        return _notice(
+            changed, f"Added {_named(new)} to the list", f"the list had {_named(list(typed))} already"
+        )
+
+    def _failback(self, actor: str) -> Notice:
+        over = self._over()
+        done = self.control.failback(self.address, over, actor)
+        count = plural(done.closes, "connection")
+        if over and done.closes:
+            doing = "Levelling the load" if done.levels else f"Failing back to {done.target}"
+            return Notice(True, f"{doing}: {count} will be closed over {exact_span(over)}.")
+        if done.levels:
+            return _notice(
+                done.changed, f"Levelled the load by closing {count}", "the load was level already"
+            )
+        idle = f"{done.target} had all the traffic already"
+        return _notice(done.changed, f"Failed back to {done.target}, and closed {count}", idle)
+
+
+def _named(addresses: list[Address]) -> str:
+    return ", ".join(map(str, addresses)) if len(addresses) <= 5 else plural(len(addresses), "server")
+
+
+def _notice(changed: bool, did: str, idle: str) -> Notice:
+    return Notice(changed, f"{did}." if changed else f"Nothing changed: {idle}.")

@@ -1,11 +1,11 @@
 """The JSON API."""
 
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from klein import Klein
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 from twisted.python.failure import Failure
 
 from lbservice.admin import bodies, documents
@@ -16,23 +16,35 @@ from lbservice.admin.openapi import MAX_PAGE, describe_api
 from lbservice.admin.requests import (
     answer_error,
     event_id,
-    event_kind,
     query_of,
+    read_page,
+    read_query,
     shielded,
 )
 from lbservice.admin.server import Request
 from lbservice.admin.stream import EventStream
-from lbservice.base.address import parse_address
+from lbservice.base.address import Address, parse_address
+from lbservice.base.errors import Unavailable
 from lbservice.config import values
 from lbservice.config.fields import Fields
+from lbservice.reporting.digest import Digest
 from lbservice.reporting.reader import PoolReader, ServiceReader
 from lbservice.reporting.snapshot import PoolSnapshot
 from lbservice.service.control import Control
 from lbservice.store.history import History
+from lbservice.store.query import Query
 
 _POOL = "/api/pools/<name>"
 _SERVER = f"{_POOL}/servers/<address>"
+_DIGEST_PATIENCE = 5.0
 _GET, _POST, _PUT = ["GET"], ["POST"], ["PUT"]
+
+
+def _paging(request: Request, pool: PoolReader, server: Address | None, *more_keys: str) -> Query:
+    fields = Fields(query_of(request), ["limit", "before", "since", "until", *more_keys])
+    return read_query(
+        fields, pool.name, server, min(fields.get("limit", values.integer(1, 10**9), 100), MAX_PAGE)
+    )
 
 
 @dataclass(eq=False)
@@ -41,10 +53,12 @@ class Api:
 
     _service: ServiceReader
     _history: History
+    _digest: Digest
     _control: Callable[[str], Control]
-    _reload: Callable[[str], Coroutine[Any, Any, None]]
+    _reload: Callable[[str], Coroutine[Any, Any, bool]]
     _access: AccessControl
     _url: str
+    _streams: set[EventStream] = field(default_factory=set)
 
     @app.handle_errors(Exception)
     def error(self, request: Request, failure: Failure) -> bytes:
@@ -61,13 +75,21 @@ class Api:
         snapshot = pool.snapshot()
         return replace(snapshot, warnings=snapshot.warnings + self._service.process().warnings)
 
-    def _answer_pools(self, request: Request) -> bytes:
-        return answer(request, documents.Pools([self._document(pool) for pool in self._service.pools()]))
+    def _documents(self) -> list[PoolSnapshot]:
+        return [self._document(pool) for pool in self._service.pools()]
+
+    def _answer_change(
+        self, request: Request, changed: bool, pool: PoolReader, server: Address | None = None
+    ) -> bytes:
+        if server is None:
+            return answer(request, documents.ChangedPool(**asdict(self._document(pool)), changed=changed))
+        fields = asdict(pool.server(server, may_be_gone=True))
+        return answer(request, documents.ChangedServer(**fields, changed=changed))
 
     @app.route("/api/pools", methods=_GET)
     def pools(self, request: Request) -> bytes:
         self._access.require_reader(request)
-        return self._answer_pools(request)
+        return answer(request, documents.Pools(self._documents()))
 
     @app.route(_POOL, methods=_GET)
     def pool(self, request: Request, name: str) -> bytes:
@@ -77,58 +99,71 @@ class Api:
     def server(self, request: Request, name: str, address: str) -> bytes:
         return answer(request, self._pool_to_read(request, name).server(parse_address(address)))
 
+    @app.route(f"{_POOL}/history", methods=_GET)
     @app.route(f"{_SERVER}/history", methods=_GET)
-    async def history(self, request: Request, name: str, address: str) -> bytes:
-        pool, server = self._pool_to_read(request, name), parse_address(address)
-        query = Fields(query_of(request), ["limit", "before", "kind"])
-        limit = min(query.get("limit", values.integer(1, 10**9), 100), MAX_PAGE)
-        before, kind = query.get("before", event_id, None), query.get("kind", event_kind, None)
-        records, next_page = await self._history.page(pool.name, str(server), limit, before, kind)
-        if not records and before is None and kind is None:
-            pool.server(server)
-        return answer(request, documents.History(list(map(documents.Event.of, records)), next_page))
+    async def history(self, request: Request, name: str, address: str | None = None) -> bytes:
+        pool, server = self._pool_to_read(request, name), parse_address(address) if address else None
+        query = _paging(request, pool, server, "kind")
+        records, more = await read_page(self._history, query, pool, server)
+        events = list(map(documents.Event.of, records))
+        return answer(request, documents.History(events, records[-1].id if more else None))
+
+    @app.route(f"{_POOL}/incidents", methods=_GET)
+    async def incidents(self, request: Request, name: str) -> bytes:
+        pool = self._pool_to_read(request, name)
+        query = _paging(request, pool, None)
+        if problem := await self._digest.wait(_DIGEST_PATIENCE):
+            raise Unavailable(problem)
+        found = self._digest.of(pool.name).incidents(query.limit + 1, query.before, query.since, query.until)
+        page = found[: query.limit]
+        return answer(request, documents.Incidents(page, page[-1].id if len(found) > len(page) else None))
 
     @app.route(f"{_POOL}/servers", methods=_PUT)
     async def set_servers(self, request: Request, name: str) -> bytes:
         actor, pool = self._actor(request), self._service.pool(name)
         servers = read_json(bodies.ServersBody, request.body).servers
-        await shielded(self._control(name).set_servers(lambda _: servers, actor))
-        return answer(request, self._document(pool))
+        changed = await shielded(self._control(name).set_servers(lambda _: servers, actor))
+        return self._answer_change(request, changed, pool)
 
     @app.route(f"{_POOL}/default", methods=_PUT)
     async def set_default(self, request: Request, name: str) -> bytes:
         actor, pool = self._actor(request), self._service.pool(name)
-        await shielded(
-            self._control(name).set_default(read_json(bodies.DefaultBody, request.body).address, actor)
+        default = read_json(bodies.DefaultBody, request.body).address
+        return self._answer_change(
+            request, await shielded(self._control(name).set_default(default, actor)), pool
         )
-        return answer(request, self._document(pool))
 
     @app.route(f"{_POOL}/failback", methods=_POST)
     @app.route(f"{_SERVER}/failback", methods=_POST)
     def failback(self, request: Request, name: str, address: str | None = None) -> bytes:
         actor, pool = self._actor(request), self._service.pool(name)
         target = parse_address(address) if address else None
-        over = read_json(bodies.FailbackBody, request.body).over
-        self._control(name).failback(target, over, actor)
-        return answer(request, pool.server(target, may_be_gone=True) if target else self._document(pool))
+        done = self._control(name).failback(target, read_json(bodies.FailbackBody, request.body).over, actor)
+        return self._answer_change(request, done.changed, pool, target)
 
     @app.route(f"{_SERVER}/drain", methods=_POST)
     async def drain(self, request: Request, name: str, address: str) -> bytes:
         actor, pool, server = self._actor(request), self._service.pool(name), parse_address(address)
-        await shielded(self._control(name).drain(server, read_json(bodies.DrainBody, request.body), actor))
-        return answer(request, pool.server(server, may_be_gone=True))
+        body = read_json(bodies.DrainBody, request.body)
+        changed = await shielded(self._control(name).drain(server, body, actor))
+        return self._answer_change(request, changed, pool, server)
 
     @app.route(f"{_SERVER}/undrain", methods=_POST)
     async def undrain(self, request: Request, name: str, address: str) -> bytes:
         actor, pool, server = self._actor(request), self._service.pool(name), parse_address(address)
         read_json(bodies.Nothing, request.body)
-        await shielded(self._control(name).undrain(server, actor))
-        return answer(request, pool.server(server, may_be_gone=True))
+        changed = await shielded(self._control(name).undrain(server, actor))
+        return self._answer_change(request, changed, pool, server)
 
     @app.route("/api/reload", methods=_POST)
     async def reload(self, request: Request) -> bytes:
-        await shielded(self._reload(self._actor(request)))
-        return self._answer_pools(request)
+        changed = await shielded(self._reload(self._actor(request)))
+        return answer(request, documents.ChangedPools(self._documents(), changed))
+
+    @app.route("/api/settings", methods=_GET)
+    def settings(self, request: Request) -> bytes:
+        self._access.require_reader(request)
+        return answer(request, documents.plain_settings(self._service.settings()))
 
     @app.route("/api/login-link", methods=_POST)
     def login_link(self, request: Request) -> bytes:
@@ -142,7 +177,7 @@ class Api:
         name = "Last-Event-ID"
         last_seen = Fields({name: request.header(name)}, [name]).get(name, event_id, None)
         if request.method == b"GET":
-            await EventStream(self._service.clock, self._history, request, last_seen).run()
+            await EventStream(self._service.clock, self._history, request, last_seen).run(self._streams)
 
     @app.route("/api/openapi.json", methods=_GET)
     def openapi(self, request: Request) -> bytes:

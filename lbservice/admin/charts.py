@@ -1,103 +1,116 @@
 """The geometry of timelines and plots. Positions are percentages of the chart's width and height."""
 
 import math
-from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from datetime import UTC, datetime
+from typing import NamedTuple
 
-from lbservice.registry.events import Kind
-from lbservice.reporting.trends import SAMPLE_EVERY, SAMPLES
-from lbservice.store.records import Record
+from lbservice.reporting.timeline import FAILED, FLAPPING, NOT_RUNNING, Segment
+from lbservice.reporting.trends import SAMPLE_EVERY, SAMPLES, Swing
 
-NOT_RUNNING, ABSENT, UNKNOWN = "not running", "not in the pool", "no record"
 # So that a failure of two seconds shows in a week.
 _NARROWEST = 0.35
+# The present state always gets this much of the right edge, and nothing older is drawn over it.
+_PRESENT = 0.8
+_TICK_STEPS = (30, 60, 120, 300, 900, 3600, 6 * 3600, 2 * 86400)
+_MOST_TICKS = 5
+
+
+class Box(NamedTuple):
+    """A ``brief`` one is drawn wider than it was, and so only as a tick on top."""
+
+    left: float
+    width: float
+    segment: Segment
+    brief: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class Segment:
-    state: str
+class Axis:
     start: float
     end: float
 
+    @property
+    def length(self) -> float:
+        return self.end - self.start
 
-def _state_after(record: Record) -> str:
-    return ABSENT if record.kind == Kind.REMOVED else record.state or UNKNOWN
+    def x(self, time: float) -> float:
+        return round(100 * min(max((time - self.start) / self.length, 0), 1), 3)
 
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        """At round times, away from the edges."""
+        step = next(step for step in _TICK_STEPS if self.length / step <= _MOST_TICKS)
+        form = "%H:%M:%S" if step < 60 else "%H:%M" if step < 86400 else "%b %d"
+        times = range(math.ceil(self.start / step) * step, int(self.end), step)
+        return [
+            (self.x(t), datetime.fromtimestamp(t, UTC).strftime(form)) for t in times if 5 < self.x(t) < 86
+        ]
 
-def timeline(
-    records: Sequence[Record],
-    runs: Sequence[tuple[float, float]],
-    present: tuple[str, float],
-    start: float,
-    end: float,
-    is_complete: bool = True,
-) -> list[Segment]:
-    """One server's states from ``start`` to ``end``. ``present`` is its state now, and since when."""
-    marks = sorted([*((r.time, _state_after(r)) for r in records), present[::-1]], key=lambda mark: mark[0])
-    times = [time for time, _ in marks]
-    runs = [(began, ended) for began, ended in runs if ended >= start]
-    before = (records[0].previous or ABSENT) if records else ABSENT
-    edges = sorted({start, end, *(t for t in (*times, *(t for run in runs for t in run)) if start < t < end)})
-    segments: list[Segment] = []
-    for left, right in pairwise(edges):
-        middle = (left + right) / 2
-        began = next((began for began, ended in runs if began <= middle <= ended), None)
-        index = bisect_right(times, middle)
-        if began is None:
-            state = NOT_RUNNING
-        elif index == 0:
-            state = before if is_complete else UNKNOWN
-        else:
-            # Every run begins by adding its servers, so an earlier run's state does not carry over.
-            state = marks[index - 1][1] if times[index - 1] >= began else ABSENT
-        if state == ABSENT and right - left < 1:
-            state = segments[-1].state if segments else state
-        if segments and segments[-1].state == state:
-            left = segments.pop().start
-        segments.append(Segment(state, left, right))
-    return segments
-
-
-def boxes(segments: Iterable[Segment], start: float, end: float) -> list[tuple[float, float, Segment]]:
-    """Left edge and width, in drawing order: narrow ones over wide ones, and failures on top."""
-    placed = []
-    for segment in sorted(segments, key=lambda s: (s.state == "FAILED", s.start - s.end)):
-        width = 100 * (segment.end - segment.start) / (end - start)
-        if segment.state in ("FAILED", NOT_RUNNING):
-            width = max(width, _NARROWEST)
-        if width > 0.02:
-            left = min(100 * (segment.start - start) / (end - start), 100 - width)
-            placed.append((round(left, 3), round(width, 3), segment))
-    return placed
+    def boxes(self, segments: Sequence[Segment]) -> list[Box]:
+        """In drawing order."""
+        bars, ticks = [], []
+        for segment in segments[:-1]:
+            left, width = self.x(segment.start), 100 * (segment.end - segment.start) / self.length
+            if width < _NARROWEST and segment.state in (FAILED, FLAPPING, NOT_RUNNING):
+                ticks.append(Box(min(left, 100 - _PRESENT - _NARROWEST), _NARROWEST, segment, brief=True))
+            elif width > 0.01:
+                bars.append(Box(left, round(width, 3), segment))
+        left = min(self.x(segments[-1].start), 100 - _PRESENT)
+        return [*bars, Box(left, round(100 - left, 3), segments[-1]), *ticks]
 
 
 @dataclass(frozen=True, slots=True)
 class Plot:
     path: str
     top: float
-    minutes: int
+    axis: Axis
+    # A path that fills the range of each period.
+    band: str = ""
     # Where to mark the samples in which a check failed.
-    marks: list[float]
+    marks: Sequence[float] = ()
 
 
-def plot(samples: Sequence[float], least_top: float, flagged: Sequence[int] = ()) -> Plot:
-    """The newest sample is at the right edge. NaN leaves a gap."""
-    known = [value for value in samples if not math.isnan(value)]
-    highest = max([least_top, *known])
+def round_top(highest: float) -> float:
     power = 10 ** math.floor(math.log10(highest))
-    top = next(step * power for step in (1, 2, 4, 6, 8, 10) if step * power >= highest)
+    return float(next(step * power for step in (1, 2, 4, 6, 8, 10) if step * power >= highest))
+
+
+def plot(
+    samples: Sequence[float], least_top: float, flagged: Sequence[int], began: float, now: float
+) -> Plot:
+    """The last sample is of the period that ``began`` and is under way. NaN leaves a gap."""
+    top = round_top(max([least_top, *(value for value in samples if not math.isnan(value))]))
     # A young service gets a shorter axis, instead of a scribble in one corner.
-    minutes = next(
-        (m for m in (4, 20) if len(samples) <= 60 * m / SAMPLE_EVERY), round(SAMPLES * SAMPLE_EVERY / 60)
-    )
-    step = 100 / (60 * minutes / SAMPLE_EVERY + 1)
-    edges = [100 - step * (len(samples) - index) for index in range(len(samples))]
+    periods = next(count for count in (24, 120, SAMPLES) if count >= len(samples))
+    axis = Axis(now - periods * SAMPLE_EVERY, now)
+    starts = [began - SAMPLE_EVERY * age for age in reversed(range(len(samples)))]
     path, drawing = [], False
-    for left, value in zip(edges, samples, strict=True):
+    for start, value in zip(starts, samples, strict=True):
         if not math.isnan(value):
-            path.append(f"{'L' if drawing else 'M'}{left:.2f} {100 - 100 * value / top:.1f}h{step:.2f}")
+            y = 100 - 100 * value / top
+            path.append(f"{'L' if drawing else 'M'}{axis.x(start)} {y:.1f}H{axis.x(start + SAMPLE_EVERY)}")
         drawing = not math.isnan(value)
-    marks = [round(left, 2) for left, flag in zip(edges, flagged, strict=False) if flag]
-    return Plot("".join(path), top, minutes, marks)
+    marks = [axis.x(start) for start, flag in zip(starts, flagged, strict=True) if flag]
+    return Plot("".join(path), top, axis, marks=marks)
+
+
+def highest(swings: Sequence[Swing], axis: Axis) -> int:
+    earlier = [swing.value for swing in swings if swing.last < axis.start]
+    return max([*earlier[-1:], *(swing.high for swing in swings if swing.last >= axis.start)], default=0)
+
+
+def plot_counts(swings: Sequence[Swing], axis: Axis, top: float) -> Plot:
+    """A line for the count, over a band from each period's lowest to its highest."""
+    path: list[str] = []
+    band = []
+    for swing in swings:
+        left, right = axis.x(swing.first), axis.x(swing.last)
+        low, high, value = (round(100 - 100 * n / top, 1) for n in (swing.low, swing.high, swing.value))
+        if swing.last < axis.start:
+            path = [f"M0 {value}"]
+            continue
+        path.append(f"H{left}V{low}V{high}M{right} {low}V{high}V{value}" if path else f"M{right} {value}")
+        band.append(f"M{left} {high}H{right}V{low}H{left}Z")
+    return Plot("".join(path) + "H100", top, axis, "".join(band))

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from klein import Klein
 from twisted.python.failure import Failure
@@ -13,9 +13,12 @@ from lbservice.admin.rendering import Renderer
 from lbservice.admin.requests import form_of, query_of, set_error_status
 from lbservice.admin.server import Request
 from lbservice.base.clock import Clock, WallClock
-from lbservice.base.errors import NotFound
+from lbservice.base.errors import BadInput, NotFound
+from lbservice.reporting.build import VERSION
 
-_OWN_PATH = re.compile(r"/(\w[\w.%:/\[\]-]*)?", re.ASCII)
+_OWN_PATH = re.compile(r"/(\w[\w.%:/\[\]-]*)?(\?[\w.%+&=~-]*)?(#\w+)?", re.ASCII)
+# A ticked box is not carried through a login: what it agreed to may have changed since.
+_NOT_CARRIED = ("csrf", "force", "preview", "done", "token", "code", "then")
 
 
 @dataclass(eq=False)
@@ -40,10 +43,13 @@ class Frame:
             "base": self._access.prefix,
             "link": self.link,
             "here": _path_of(request),
+            "place_here": _place_of(request),
+            "version": VERSION,
             "node": self._node,
             "session": self._access.session(request),
             "now": self._wall.now(),
             "notice": None,
+            "notice_tone": "ok",
             "error": None,
         }
         return await self._renderer.render(self._clock, template, common | context)
@@ -55,7 +61,7 @@ class Frame:
     async def error_page(self, request: Request, failure: Failure) -> bytes:
         message = set_error_status(request, failure)
         if isinstance(failure.value, NeedsToken):
-            return await self._login_page(request, _path_of(request), None)
+            return await self._login_page(request, _place_of(request), None)
         return await self.page(request, "error.html", message=message)
 
     async def _login_page(self, request: Request, then: str, error: str | None) -> bytes:
@@ -64,7 +70,7 @@ class Frame:
     @app.route("/login", methods=["GET", "POST"])
     async def login(self, request: Request) -> bytes:
         typed = form_of(request) if request.method == b"POST" else query_of(request)
-        then = typed["then"] if _OWN_PATH.fullmatch(typed.get("then", "")) else "/"
+        then = own_path(typed.get("then", "")) or "/"
         try:
             if request.method == b"POST":
                 self._access.check_origin(request)
@@ -89,6 +95,22 @@ class Frame:
         content_type, body = self._renderer.static[name]
         request.setHeader("Content-Type", content_type)
         return body
+
+
+def own_path(text: str) -> str | None:
+    """The text, if a link to it stays on this site."""
+    return text if _OWN_PATH.fullmatch(text) else None
+
+
+def _place_of(request: Request) -> str:
+    """The path, with the query or what was typed into the form, to come back to after a login."""
+    try:
+        typed = form_of(request) if request.method == b"POST" else query_of(request)
+    except BadInput:
+        typed = {}
+    query = urlencode({key: value for key, value in typed.items() if value and key not in _NOT_CARRIED})
+    anchor = "#history" if typed.keys() & {"before", "after", "kind"} else ""
+    return _path_of(request) + (f"?{query}" if query else "") + anchor
 
 
 def _path_of(request: Request) -> str:

@@ -3,19 +3,18 @@
 import re
 from collections.abc import Sequence
 from functools import cache
-from importlib.metadata import version
 from typing import Any
 
 import msgspec
 
 from lbservice.admin import bodies, documents
-from lbservice.registry.events import Kind
+from lbservice.reporting.build import VERSION
 from lbservice.reporting.snapshot import PoolSnapshot, ServerSnapshot
+from lbservice.store.records import KINDS
 
 Schema = dict[str, Any]
 
 MAX_PAGE = 1000
-_VERSION = version("lbservice")
 
 _TEXT = {"type": "string"}
 _TIME = {"type": "string", "format": "date-time"}
@@ -81,13 +80,17 @@ def _paths(operations: _Operations) -> dict[str, Schema]:
         "description": f"100 by default. A page holds {MAX_PAGE} at most.",
     }
     paging = [_parameter("limit", "query", limit), _parameter("before", "query", _EVENT_ID)]
-    events = [*paging, _parameter("kind", "query", {"enum": list(Kind)})]
+    moment = {"type": "string", "format": "moment", "examples": ["2026-03-01T12:00:00Z", "2h"]}
+    paging += [_parameter("since", "query", moment), _parameter("until", "query", moment)]
+    events = [*paging, _parameter("kind", "query", {"enum": list(KINDS)})]
     resume = [_parameter("Last-Event-ID", "header", _EVENT_ID)]
     text, stream = {"text/plain": {"schema": _TEXT}}, {"text/event-stream": {"schema": _TEXT}}
-    a_pool, a_server = PoolSnapshot, ServerSnapshot
+    a_pool, a_server = documents.ChangedPool, documents.ChangedServer
     return {
         "/api/pools": {"get": read("Every pool.", documents.Pools)},
         pool: {"get": read("One pool.", PoolSnapshot, 400, 404)},
+        f"{pool}/history": {"get": read("Newest first.", documents.History, 400, 404, 503, takes=events)},
+        f"{pool}/incidents": {"get": read("Newest first.", documents.Incidents, 400, 404, 503, takes=paging)},
         f"{pool}/servers": {"put": change("Replace the list.", a_pool, bodies.ServersBody)},
         f"{pool}/default": {"put": change("Set the default.", a_pool, bodies.DefaultBody)},
         f"{pool}/failback": {"post": change("Move all to the best server.", a_pool, bodies.FailbackBody)},
@@ -96,9 +99,10 @@ def _paths(operations: _Operations) -> dict[str, Schema]:
         f"{server}/drain": {"post": change("Take it out of use.", a_server, bodies.DrainBody)},
         f"{server}/undrain": {"post": change("Lift its drain.", a_server)},
         f"{server}/failback": {"post": change("Move all to this server.", a_server, bodies.FailbackBody)},
-        "/api/reload": {"post": change("Read the file again.", documents.Pools)},
+        "/api/reload": {"post": change("Read the file again.", documents.ChangedPools)},
         "/api/login-link": {"post": change("A link that logs a browser in, once.", documents.LoginLink)},
         "/api/events": {"get": read("Each data line is an Event.", stream, 400, 503, takes=resume)},
+        "/api/settings": {"get": read("For bug reports; its fields may change.", operations.json(dict))},
         "/api/openapi.json": {"get": read("This description.", operations.json(dict))},
         "/metrics": {"get": read("Prometheus metrics.", text)},
         "/healthz": {"get": read("The process is alive.", text) | {"security": []}},
@@ -114,7 +118,7 @@ def describe_api(prefix: str) -> msgspec.Raw:
         item["parameters"] = [_parameter(n, "path", _IN_PATH[n]) for n in re.findall(r"{(\w+)}", path)]
     description = {
         "openapi": "3.1.0",
-        "info": {"title": "lbservice", "version": _VERSION},
+        "info": {"title": "lbservice", "version": VERSION},
         "servers": [{"url": prefix or "/"}],
         # On a loopback listener, reading needs no token.
         "security": [{}, {"token": []}],

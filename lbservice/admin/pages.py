@@ -2,25 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from urllib.parse import urlencode
+from typing import Any
 
 from klein import Klein
 from twisted.python.failure import Failure
 
-from lbservice.admin import views
-from lbservice.admin.access import AccessControl, NeedsToken
-from lbservice.admin.actions import DONE, FORM_KEYS, Action
-from lbservice.admin.frame import Frame, redirect
+from lbservice.admin.access import AccessControl, NeedsToken, StaleForm, Tickets
+from lbservice.admin.actions import LABELS, Action, Notice
+from lbservice.admin.frame import Frame, own_path, redirect
 from lbservice.admin.requests import form_of, query_of, set_error_status, shielded
 from lbservice.admin.server import Request
+from lbservice.admin.views import Place, Views
 from lbservice.base.address import parse_address
 from lbservice.base.errors import BadInput, Refused, Unavailable
-from lbservice.config.fields import Fields
 from lbservice.reporting.reader import ServiceReader
 from lbservice.service.control import Control
-from lbservice.store.history import History
 
 _SERVER = "/pools/<name>/servers/<address>"
+# A notice tells of one moment, so it goes before it can contradict the page around it.
+_NOTICE_LIFE = 8.0
 
 
 @dataclass(eq=False)
@@ -28,34 +28,49 @@ class Pages:
     app = Klein()
 
     _service: ServiceReader
-    _history: History
+    _views: Views
     _control: Callable[[str], Control]
     _access: AccessControl
     _frame: Frame
+
+    def __post_init__(self) -> None:
+        self._notices: Tickets[Notice] = Tickets(self._service.clock, _NOTICE_LIFE)
 
     @app.handle_errors(Exception)
     async def error(self, request: Request, failure: Failure) -> bytes:
         return await self._frame.error_page(request, failure)
 
+    async def _page(self, request: Request, template: str, **context: Any) -> bytes:
+        notice = self._notices.find(query_of(request).get("done", ""))
+        calm = (
+            all(pool.snapshot(only=()).has_good_server for pool in self._service.pools()) if notice else False
+        )
+        tone = "ok" if notice and notice.changed and calm else ""
+        return await self._frame.page(
+            request, template, notice=notice and notice.text, notice_tone=tone, **context
+        )
+
     @app.route("/", methods=["GET"])
     async def dashboard(self, request: Request) -> bytes:
         self._access.require_reader(request)
-        pools = [await views.pool_view(pool, self._history) for pool in self._service.pools()]
-        notice = DONE.get(query_of(request).get("done", ""))
-        return await self._frame.page(
-            request, "dashboard.html", pools=pools, warnings=self._service.process().warnings, notice=notice
+        pools = await self._views.dashboard(self._service.pools())
+        return await self._page(
+            request, "dashboard.html", pools=pools, warnings=self._service.process().warnings
         )
+
+    @app.route("/pools/<name>", methods=["GET"])
+    async def pool(self, request: Request, name: str) -> bytes:
+        self._access.require_reader(request)
+        view = await self._views.pool(self._service.pool(name), Place(query_of(request)))
+        return await self._page(request, "pool.html", **view)
 
     @app.route(_SERVER, methods=["GET"])
     async def server(self, request: Request, name: str, address: str) -> bytes:
         self._access.require_reader(request)
-        query = query_of(request)
-        known = ("range", "kind", "before")
-        fields = Fields({key: query[key] for key in known if key in query}, known)
-        view = await views.server_view(
-            self._service.pool(name), self._history, parse_address(address), fields
+        view = await self._views.server(
+            self._service.pool(name), parse_address(address), Place(query_of(request))
         )
-        return await self._frame.page(request, "server.html", notice=DONE.get(query.get("done", "")), **view)
+        return await self._page(request, "server.html", **view)
 
     @app.route("/pools/<name>/<any(add, failback):action>", methods=["GET", "POST"])
     @app.route(f"{_SERVER}/<any(drain, undrain, failback, remove):action>", methods=["GET", "POST"])
@@ -63,27 +78,39 @@ class Pages:
         """GET says what it would do, and POST does it."""
         is_post = request.method == b"POST"
         typed = form_of(request) if is_post else query_of(request)
-        actor = self._access.require_admin(request, typed.get("csrf", "")) if is_post else ""
-        if not is_post and not self._access.session(request):
+        error = effect = obstacle = actor = None
+        if is_post:
+            try:
+                actor = self._access.require_admin(request, typed.get("csrf", ""))
+            except StaleForm:
+                set_error_status(request, Failure())
+                error = "nothing was changed, since the form was from an earlier login; send it again"
+        elif not self._access.session(request):
             raise NeedsToken()
         pool, server = self._service.pool(name), parse_address(address) if address else None
-        form = {key: typed.get(key, "") for key in FORM_KEYS}
-        chosen = Action(action, self._control(name), server, Fields(form, FORM_KEYS))
-        error = effect = obstacle = None
-        if is_post and "preview" not in typed:
+        chosen = Action(action, self._control(name), server, {key: typed.get(key, "") for key in LABELS})
+        if actor and "preview" not in typed:
             try:
-                await shielded(chosen.perform(actor))
+                notice = await shielded(chosen.perform(actor))
             except (BadInput, Refused, Unavailable):
                 error = set_error_status(request, Failure())
             else:
                 stays = server and action in ("drain", "undrain") and pool.snapshot([server]).servers
                 page = self._frame.link(pool.name, server) if stays else f"{self._access.prefix}/"
-                return redirect(request, f"{page}?{urlencode({'done': action})}")
+                return redirect(request, f"{page}?done={self._notices.issue(notice)}")
         try:
             effect = chosen.effect()
         except (BadInput, Refused) as refusal:
             obstacle = str(refusal)
-        context = {"form": form, "effect": effect, "obstacle": obstacle, "error": error}
         return await self._frame.page(
-            request, "confirm.html", pool=pool.snapshot(()), action=chosen, **context
+            request,
+            "confirm.html",
+            pool=pool.snapshot(()),
+            drain=server and pool.server(server, may_be_gone=True).drain,
+            action=chosen,
+            labels=LABELS,
+            back=own_path(typed.get("back", "")),
+            effect=effect,
+            obstacle=obstacle,
+            error=error,
         )

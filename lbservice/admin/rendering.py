@@ -8,9 +8,8 @@ from typing import Any
 
 import jinja2
 
-from lbservice.admin.charts import boxes
 from lbservice.base.clock import Clock, sleep
-from lbservice.base.text import plural, printable, rfc3339, span
+from lbservice.base.text import exact_span, plural, printable, rfc3339, span
 
 _TYPES = {".css": "text/css; charset=utf-8", ".js": "text/javascript; charset=utf-8", ".svg": "image/svg+xml"}
 _LONGEST_TURN = 0.004
@@ -49,9 +48,10 @@ class Renderer:
             lstrip_blocks=True,
             auto_reload=False,
         )
-        self._environment.globals.update(boxes=boxes, plural=plural)
+        self._environment.globals.update(plural=plural)
         self._environment.filters.update(
             span=span,
+            exact_span=exact_span,
             age=lambda seconds: span(int(seconds)),
             size=_size,
             printable=lambda text: printable(text, 1000),

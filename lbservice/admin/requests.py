@@ -1,6 +1,13 @@
 """What the API and the pages share in reading a request and in answering an error."""
 
+import errno
+import math
+import re
+import sys
+import time
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
@@ -12,16 +19,22 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed
 from lbservice.admin.access import Denied, NeedsToken
 from lbservice.admin.documents import Error, answer
 from lbservice.admin.server import Request
+from lbservice.base.address import Address
 from lbservice.base.errors import BadInput, NotFound, Refused, Unavailable
+from lbservice.base.text import describe_os_error, quoted
 from lbservice.config import values
-from lbservice.registry.events import Kind
+from lbservice.config.fields import Fields
+from lbservice.reporting.reader import PoolReader
+from lbservice.store.history import History, Page
+from lbservice.store.query import Query
+from lbservice.store.records import KINDS
 
 T = TypeVar("T")
 
 _STATUSES = {BadInput: 400, NeedsToken: 401, Denied: 403, NotFound: 404, Refused: 409, Unavailable: 503}
 
 event_id: Callable[[object], int] = values.integer(0, 10**18 - 1)
-event_kind: Callable[[object], str] = values.choice(*Kind)
+event_kind: Callable[[object], str] = values.choice(*KINDS)
 
 _log = Logger()
 
@@ -39,6 +52,42 @@ def query_of(request: Request) -> dict[str, str]:
 
 def form_of(request: Request) -> dict[str, str]:
     return _pairs(request.body)
+
+
+def moment(value: object) -> float:
+    """An RFC 3339 time, taken as UTC if it names no zone; or a duration with a unit, meaning so long ago."""
+    text = values.text(value).upper()
+    # In a query, a + that was not escaped arrives as a space.
+    with suppress(ValueError):
+        when = datetime.fromisoformat(re.sub(r"(:[\d.]+) (\d\d:?\d\d)$", r"\1+\2", text))
+        return (when if when.tzinfo else when.replace(tzinfo=UTC)).timestamp()
+    if text[-1].isalpha():
+        with suppress(BadInput):
+            return time.time() - values.duration(text)
+    raise BadInput(
+        f'{quoted(value)} is not a time; write such as "2026-03-01T12:00:00Z", or "2h" for so long ago'
+    )
+
+
+def read_query(fields: Fields, pool: str, server: Address | None, limit: int) -> Query:
+    return Query(
+        pool,
+        server and str(server),
+        limit,
+        kind=fields.get("kind", event_kind, None),
+        before=fields.get("before", event_id, sys.maxsize),
+        after=fields.get("after", event_id, None),
+        since=fields.get("since", moment, -math.inf),
+        until=fields.get("until", moment, math.inf),
+    )
+
+
+async def read_page(history: History, query: Query, pool: PoolReader, server: Address | None) -> Page:
+    """Raises NotFound for an address that the pool has never had."""
+    page = await history.page(query)
+    if server and not page.records and not (await history.page(Query(query.pool, query.server, 1))).records:
+        pool.server(server)
+    return page
 
 
 def shielded(change: Coroutine[Any, Any, T]) -> Deferred[T]:
@@ -63,6 +112,8 @@ def set_error_status(request: Request, failure: Failure) -> str:
         status, message = 405, f"this route takes {allowed}"
     elif isinstance(error, HTTPException):
         status, message = 404, "there is no such route; /api/openapi.json lists those of the API"
+    elif isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        status, message = 503, f"{describe_os_error(error)}; raise the limit (LimitNOFILE, ulimit -n)"
     elif not status:
         _log.failure("Unexpected error in the admin site", failure)
         status, message = 500, "internal error; the log has the details"

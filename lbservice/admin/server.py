@@ -6,6 +6,7 @@ pausing between pipelined requests. So four of its internal methods are overridd
 """
 
 import json
+import resource
 from collections.abc import Callable
 from dataclasses import dataclass
 from io import BytesIO
@@ -24,6 +25,12 @@ MAX_CONNECTIONS = 100
 # For a whole request to arrive, however it drips; and then for its answer to be made and read.
 REQUEST_DEADLINE = 10.0
 _ANSWER_DEADLINE = 60.0
+
+
+def _most_connections() -> int:
+    """Fewer under a low limit on open files, so that idle clients leave some for the answers."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return MAX_CONNECTIONS if limit == resource.RLIM_INFINITY else max(min(limit // 10, MAX_CONNECTIONS), 2)
 
 
 class Request(server.Request):
@@ -140,7 +147,7 @@ class Site(server.Site):
 
     def admit(self, channel: BoundedChannel) -> None:
         """The newcomer always gets in, so that stalled clients cannot lock an operator out."""
-        if len(self.waiting) + len(self.working) >= MAX_CONNECTIONS:
+        if len(self.waiting) + len(self.working) >= _most_connections():
             next(iter(self.waiting or self.working)).drop()
         self.waiting[channel] = None
 

@@ -1,6 +1,5 @@
 """Puts the admin site together, and applies what holds for every request."""
 
-import socket
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,8 +15,8 @@ from lbservice.admin.probes import Probes
 from lbservice.admin.rendering import Renderer
 from lbservice.admin.requests import answer_error
 from lbservice.admin.server import CurrentCertificate, Request, Site
+from lbservice.admin.views import Views
 from lbservice.base.errors import BadInput, UserError
-from lbservice.proxy.listener import listen_with_transports
 from lbservice.reporting.reader import ServiceReader
 from lbservice.reporting.snapshot import ProcessSnapshot
 from lbservice.service.balancer import Balancer
@@ -90,47 +89,38 @@ def service_reader(balancer: Balancer) -> ServiceReader:
         pools=lambda: [pool.reader for pool in balancer.pools.values()],
         pool=lambda name: balancer.pool(name).reader,
         process=process,
+        settings=lambda: balancer.configuration.settings,
     )
 
 
 class AdminSite:
     """The site's wiring, and the only part of it that sees the ``Balancer``."""
 
-    def __init__(
-        self,
-        balancer: Balancer,
-        renderer: Renderer,
-        sock: socket.socket | None = None,
-        url: str = "",
-        own_token: str | None = None,
-    ) -> None:
+    def __init__(self, balancer: Balancer, renderer: Renderer, url: str) -> None:
         reactor = balancer.shared.reactor
         access = AccessControl(
             reactor,
             lambda: (balancer.configuration.settings.admin, balancer.configuration.admin_secrets),
-            own_token,
+            own_token=None,
             instance=f"{balancer.shared.node} {balancer.folder.path} {url}",
         )
-        service, history = service_reader(balancer), balancer.shared.history
+        service, history, digest = service_reader(balancer), balancer.shared.history, balancer.shared.digest
 
         def control(name: str) -> Control:
             return balancer.pool(name).control
 
-        api = Api(service, history, control, balancer.reload, access, url).app.resource()
+        api = Api(service, history, digest, control, balancer.reload, access, url).app.resource()
         probes = Probes(service, access.require_reader).app.resource()
         frame = Frame(reactor, service.wall, service.node, access, renderer)
         apps = {b"api": api} | dict.fromkeys((b"metrics", b"healthz", b"readyz"), probes)
         apps |= dict.fromkeys(Frame.ROOTS, frame.app.resource())
-        pages = Pages(service, history, control, access, frame).app.resource()
+        pages = Pages(service, Views(history, digest), control, access, frame).app.resource()
         self._site = Site(reactor, Root(access, apps, pages))
         factory: Any = self._site
         if balancer.configuration.admin_secrets.tls:
             certificate: Any = CurrentCertificate(lambda: balancer.configuration.admin_secrets.tls)
             factory = TLSMemoryBIOFactory(certificate, False, factory, reactor)
         self.factory = factory
-        self._listener = sock and listen_with_transports(reactor, sock, factory)
 
     def stop(self) -> None:
-        if self._listener:
-            self._listener.stop()
         self._site.drop_all()

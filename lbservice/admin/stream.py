@@ -4,7 +4,7 @@ from twisted.internet.defer import Deferred
 
 from lbservice.admin.documents import Event, encode
 from lbservice.admin.server import Request
-from lbservice.base.clock import Alarm, Clock
+from lbservice.base.clock import Alarm, Clock, sleep
 from lbservice.base.errors import Unavailable
 from lbservice.store.history import History
 from lbservice.store.records import Record
@@ -13,14 +13,14 @@ MAX_STREAMS = 32
 _HEARTBEAT = 15.0
 _LONGEST_STALL = 30.0
 _BATCH = 200
+_RETRY = 1.0
 
 
 class EventStream:
     """Also the producer that the connection pauses when its reader falls behind."""
 
     def __init__(self, clock: Clock, history: History, request: Request, last_seen: int | None) -> None:
-        if len(history.listeners) >= MAX_STREAMS:
-            raise Unavailable(f"{MAX_STREAMS} event streams are open already; close one")
+        self._clock = clock
         self._history = history
         self._request = request
         self._deadline: Alarm = request.channel.deadline
@@ -29,24 +29,34 @@ class EventStream:
         self._news: Deferred[None] | None = None
         self._nudge = Alarm(clock, self._wake)
 
-    async def run(self) -> None:
-        """Until it is cancelled, which Klein does when the client leaves."""
+    async def run(self, streams: "set[EventStream]") -> None:
+        """Until it is cancelled, which Klein does when the client leaves. ``streams`` are the open ones."""
+        if len(streams) >= MAX_STREAMS:
+            raise Unavailable(f"{MAX_STREAMS} event streams are open already; close one")
+        streams.add(self)
+        try:
+            # A replay that cannot begin is refused, while there is still a status to say so with.
+            if self._last_seen < self._history.last_id:
+                await self._history.after(self._last_seen, 1)
+            await self._follow()
+        finally:
+            streams.remove(self)
+            self._nudge.clear()
+            self._history.listeners.discard(self._noticed)
+
+    async def _follow(self) -> None:
         request = self._request
         request.setHeader("Content-Type", "text/event-stream")
         request.setHeader("X-Accel-Buffering", "no")
         request.registerProducer(self, True)
         self._deadline.clear()
         self._history.listeners.add(self._noticed)
-        try:
-            request.write(b"retry: 1000\n\n")
-            while True:
-                if self._paused or self._last_seen >= self._history.last_id:
-                    await self._wait()
-                else:
-                    await self._send_batch()
-        finally:
-            self._nudge.clear()
-            self._history.listeners.discard(self._noticed)
+        request.write(b"retry: 1000\n\n")
+        while True:
+            if self._paused or self._last_seen >= self._history.last_id:
+                await self._wait()
+            else:
+                await self._send_batch()
 
     async def _wait(self) -> None:
         self._nudge.set(_HEARTBEAT)
@@ -57,7 +67,13 @@ class EventStream:
 
     async def _send_batch(self) -> None:
         newest = self._history.last_id
-        records = await self._history.after(self._last_seen, _BATCH)
+        try:
+            records = await self._history.after(self._last_seen, _BATCH)
+        except Unavailable:
+            # Going on without them would leave a gap.
+            self._request.write(b": waiting for the store\n\n")
+            await sleep(self._clock, _RETRY)
+            return
         self._last_seen = records[-1].id if records else newest
         self._request.write(b"".join(b"id: %d\ndata: %s\n\n" % (r.id, encode(Event.of(r))) for r in records))
 

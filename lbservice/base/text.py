@@ -1,6 +1,21 @@
 """Words for people: durations, counts, times, and foreign text made safe to show."""
 
+import unicodedata
 from datetime import UTC, datetime
+
+# Invisible, but part of ordinary writing: joiners, direction marks, and the tags of flag emoji.
+_HARMLESS = frozenset("\u200c\u200d\u200e\u200f" + "".join(map(chr, range(0xE0020, 0xE0080))))
+
+
+def _escaped(character: str) -> str:
+    return character.encode("unicode_escape").decode()
+
+
+def _is_harmless(character: str) -> bool:
+    # Zs is the spaces. Cn is unassigned in this Python's tables, as the newest emoji are.
+    return (
+        character.isprintable() or character in _HARMLESS or unicodedata.category(character) in ("Zs", "Cn")
+    )
 
 
 def printable(text: str, limit: int = 300) -> str:
@@ -9,12 +24,12 @@ def printable(text: str, limit: int = 300) -> str:
         text = text[: limit - 3] + "..."
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(c if _is_harmless(c) else _escaped(c) for c in text)
 
 
 def quoted(value: object) -> str:
-    """A user's value, as an error message repeats it."""
-    return f'"{printable(str(value), 120)}"'
+    """A user's value, as an error message repeats it. Invisible characters show, as they may be why."""
+    return '"' + "".join(c if c.isprintable() else _escaped(c) for c in printable(str(value), 120)) + '"'
 
 
 def plural(count: int, noun: str) -> str:
@@ -36,6 +51,17 @@ def span(seconds: float) -> str:
     if seconds < 2 * 365 * 86400:
         return f"{seconds // 86400:.0f} d"
     return f"{seconds // (365.25 * 86400):.0f} years"
+
+
+def exact_span(seconds: float) -> str:
+    """For a length that someone chose: 2 h 59 min."""
+    if seconds < 120:
+        return span(seconds)
+    parts, left = [], round(seconds)
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
+        count, left = divmod(left, length)
+        parts += [f"{count} {unit}"] if count else []
+    return " ".join(parts)
 
 
 def rfc3339(wall_time: float) -> str:

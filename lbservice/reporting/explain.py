@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from lbservice.base.address import Address
 from lbservice.base.outcome import Outcome
-from lbservice.base.text import plural, span
+from lbservice.base.text import exact_span, plural, span
 from lbservice.registry.closing import find_refuge, grace
 from lbservice.registry.events import Reason
 from lbservice.registry.registry import Registry
@@ -30,7 +30,7 @@ def _trouble(server: Server) -> tuple[str, str]:
         return ("is drained", "are drained")
     if server.state is FAILED and server.slow:
         return ("passes its checks, but too late", "pass their checks, but too late")
-    if server.state is FAILED and server.health.trouble:
+    if server.failing and server.health.trouble:
         return _TROUBLES.get(server.health.trouble.cause, ("fails its checks", "fail their checks"))
     if server.state is RECOVERING:
         return ("is recovering", "are recovering")
@@ -55,13 +55,16 @@ def _troubles(listed: Sequence[Server]) -> str:
 
 
 def condition(registry: Registry, now: float) -> str:
-    guard = registry.guard
-    if not guard.is_on:
-        return _condition(registry, now)
-    return (
-        f"{_condition(registry, now)} The stampede guard spreads new connections for another "
-        f"{span(math.ceil(guard.until - now))}, since {guard.refuge} failed soon after taking the clients."
-    )
+    sentences, guard = [_condition(registry, now)], registry.guard
+    default = registry.rows.get(registry.default) if registry.default else None
+    if default and not default.listed and default.best.failing:
+        sentences.append(f"The default, {default.address}, {_trouble(default.best)[0]}.")
+    if guard.is_on:
+        sentences.append(
+            f"The stampede guard spreads new connections for another {span(math.ceil(guard.until - now))}, "
+            f"since {guard.refuge} failed soon after taking the clients."
+        )
+    return " ".join(sentences)
 
 
 def _condition(registry: Registry, now: float) -> str:
@@ -173,12 +176,22 @@ def _new_ones(registry: Registry, leaving: Address) -> str:
     return f"new ones go to {rest[0]}" + ("" if registry.servers[rest[0]].good else ", which is not good")
 
 
+def fallback_warning(registry: Registry, leaving: Address) -> str | None:
+    if {server.address.named for server in registry.good} != {leaving}:
+        return None
+    rest = [address.named for address in registry.dial_order() if address.named != leaving]
+    if not rest:
+        return None
+    which = "the default, " if rest[0] == registry.default else ""
+    return f"This is the last good server, so the pool will fall back to {which}{rest[0]}."
+
+
 def drain_effect(registry: Registry, address: Address, drain: Drain, now: float) -> str:
     row = registry.find(address)
     left = round(drain.deadline - now, 1)
-    when = f"in {span(left)}" if left > 0 else "now"
+    when = f"in {exact_span(left)}" if left > 0 else "now"
     if drain.over and left > 0:
-        when += f", evenly over the last {span(min(drain.over, left))}"
+        when += f", evenly over the last {exact_span(min(drain.over, left))}"
     return f"Closes {plural(row.connections, 'connection')} {when}; {_new_ones(registry, address)}."
 
 
@@ -186,6 +199,8 @@ def undrain_effect(registry: Registry, address: Address) -> str:
     row = registry.rows.get(address)
     if row is None:
         return "Lifts the mark, so that the server gets traffic if it joins the list again."
+    if address not in registry.drains:
+        return f"Changes nothing: {address} is not drained."
     later = (
         "can take new connections again"
         if row.best.good_unless_drained
@@ -195,14 +210,17 @@ def undrain_effect(registry: Registry, address: Address) -> str:
 
 
 def removal_effect(registry: Registry, address: Address) -> str:
-    count, wait = plural(registry.find(address).connections, "connection"), span(registry.rules.drain_timeout)
+    count, wait = (
+        plural(registry.find(address).connections, "connection"),
+        exact_span(registry.rules.drain_timeout),
+    )
     return f"Closes {count} in {wait}, once another server is good; {_new_ones(registry, address)}."
 
 
 def failback_effect(registry: Registry, address: Address | None, over: float) -> str:
     plan = registry.plan_failback(address)
     closes = f"Closes {plural(plan.closes, 'connection')}"
-    when = f"evenly over {span(over)}" if over else "now"
+    when = f"evenly over {exact_span(over)}" if over else "now"
     if registry.rules.policy is Policy.SPREAD:
         return f"{closes} {when}, which levels the good servers."
     return f"{closes} on other servers {when}; new ones go to {plan.target.address}."

@@ -9,7 +9,7 @@ from itertools import islice
 from lbservice.base.address import Address, ResolvedAddress
 from lbservice.base.clock import Clock, WallClock
 from lbservice.config.credentials import Credentials
-from lbservice.config.settings import PoolSettings
+from lbservice.config.settings import PoolSettings, Settings
 from lbservice.discovery.follower import Health
 from lbservice.proxy.factory import ProxyFactory
 from lbservice.registry.health import Check
@@ -18,8 +18,9 @@ from lbservice.registry.server import Row
 from lbservice.reporting import explain
 from lbservice.reporting import snapshot as frozen
 from lbservice.reporting.build import VERSION
+from lbservice.reporting.digest import Digest
 from lbservice.reporting.snapshot import Time
-from lbservice.reporting.trends import Trend, Trends
+from lbservice.reporting.trends import SAMPLE_EVERY, SAMPLES, Swing, Trends
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,7 @@ class PoolReader:
     _registry: Registry
     _factory: ProxyFactory
     _trends: Trends
+    _digest: Digest
     _origin: Callable[[Address, bool], str]
     _setup: Callable[[], PoolSetup]
 
@@ -75,7 +77,7 @@ class PoolReader:
             warnings=tuple(filter(None, warnings)),
             sources=tuple(_source(health, offset) for health in setup.sources),
             client_certificate_expiry=None if expiry is None else Time(expiry),
-            last_incident=None,
+            last_incident=next(iter(self._digest.of(self.name).incidents(1)), None),
             absent_drains=tuple(str(a) for a in registry.drains.local if a not in registry.rows),
             servers=tuple(self._server(address, now, offset) for address in shown),
             strict=registry.rules.strict,
@@ -103,8 +105,19 @@ class PoolReader:
         dials = deepcopy(self._factory.context.stats)
         return frozen.PoolCounters(dials, self._factory.refused.copy(), tuple(servers))
 
-    def trend(self, address: Address) -> Trend:
-        return deepcopy(self._trends.of(address))
+    def latency(self, address: Address) -> tuple[list[float], list[int], float]:
+        """Each period's slowest check, whether one failed in it, and when the last period began."""
+        trend = self._trends.of(address)
+        return list(trend.latency), list(trend.failed), self._wall.at(self._trends.period_began)
+
+    def ever_used(self) -> list[tuple[Address, int]]:
+        """The servers that have had a connection, and how many they have now."""
+        return self._trends.ever_used()
+
+    def connections(self, address: Address, window: float) -> list[Swing]:
+        """How its count has moved, as finely as is kept for so long a window."""
+        trend = self._trends.of(address)
+        return list((trend.hour if window <= SAMPLES * SAMPLE_EVERY else trend.week).swings(self._wall.at(0)))
 
     def oldest_connections(self, address: Address, most: int) -> list[frozen.ConnectionSnapshot]:
         now, row = self._clock.seconds(), self._registry.rows.get(address)
@@ -120,23 +133,7 @@ class PoolReader:
         """``offset`` turns a monotonic time into wall time."""
         row, drain = self._registry.rows.get(address), self._drain(address, offset)
         if row is None:
-            return frozen.ServerSnapshot(
-                str(address),
-                None,
-                None,
-                False,
-                False,
-                False,
-                False,
-                True,
-                "removed",
-                0,
-                None,
-                (),
-                drain,
-                None,
-                None,
-            )
+            return frozen.ServerSnapshot.gone(str(address), drain)
         server = row.best
         check, expiry, hold = server.health.last_check, server.certificate_expiry, server.setbacks.hold
         fates = (
@@ -175,6 +172,7 @@ class PoolReader:
             over=drain.over,
             reason=drain.reason,
             actor=drain.actor,
+            forced=drain.forced,
             local=address in drains.local,
             fleet=address in drains.fleet,
             set_aside=drains.in_force(address) is None,
@@ -217,3 +215,4 @@ class ServiceReader:
     pools: Callable[[], list[PoolReader]]
     pool: Callable[[str], PoolReader]
     process: Callable[[], frozen.ProcessSnapshot]
+    settings: Callable[[], Settings]

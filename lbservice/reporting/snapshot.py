@@ -5,7 +5,7 @@ here is public, and so are the docstrings.
 """
 
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -37,6 +37,7 @@ class DrainSnapshot(Struct, frozen=True):
     over: Seconds
     reason: str
     actor: str
+    forced: bool
     local: bool
     fleet: bool
     set_aside: bool
@@ -82,6 +83,16 @@ class ServerSnapshot(Struct, frozen=True):
     hold: HoldSnapshot | None = None
     notes: Annotated[tuple[str, ...], Meta(description="Why it is passed over, and what races saved.")] = ()
     addresses: tuple[AddressSnapshot, ...] = ()
+
+    @classmethod
+    def gone(cls, address: str, drain: DrainSnapshot | None) -> "ServerSnapshot":
+        unknown: dict[str, Any] = dict.fromkeys(
+            ("state", "since", "fate", "last_check", "certificate_expiry")
+        )
+        unknown |= dict.fromkeys(("good", "failing", "listed", "default"), False)
+        return cls(
+            address, removed=True, source="removed", connections=0, warnings=(), drain=drain, **unknown
+        )
 
     @property
     def drained(self) -> bool:

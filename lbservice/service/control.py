@@ -3,22 +3,38 @@
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from twisted.internet.defer import DeferredLock
 
 from lbservice.base.address import Address
 from lbservice.base.clock import Clock, WallClock
 from lbservice.base.errors import BadInput, Refused, Unavailable
-from lbservice.base.text import span
+from lbservice.base.text import exact_span
 from lbservice.config.settings import PoolSettings
 from lbservice.config.values import MAX_SERVERS
 from lbservice.discovery.membership import Membership
 from lbservice.registry.registry import Registry
+from lbservice.registry.rules import Policy
 from lbservice.registry.server import Drain
+from lbservice.registry.states import ACTIVE
 from lbservice.reporting import explain
-from lbservice.store.records import dump_drains
+from lbservice.store.records import dump_drains, forced_among
 from lbservice.store.store import Store
+
+
+class OverTooLong(BadInput):
+    def __init__(self, over: float, timeout: float) -> None:
+        self.over, self.timeout = exact_span(over), exact_span(timeout)
+        super().__init__(f"over: {self.over} does not fit in a timeout of {self.timeout}")
+
+
+class FailbackDone(NamedTuple):
+    changed: bool
+    target: Address
+    closes: int
+    # Under the spread policy, a failback levels the load and favours no server.
+    levels: bool
 
 
 class DrainRequest(Protocol):
@@ -32,6 +48,7 @@ class DrainRequest(Protocol):
 class Control:
     """Callers must not cancel these coroutines, or a change could be stored and not applied.
 
+    Each returns whether it changed anything.
     A ``preview_`` method says what the change would do, or raises what it would raise.
     """
 
@@ -46,8 +63,13 @@ class Control:
     # Carries out at once whatever closing a change has made due.
     _settle: Callable[[], None]
 
-    def can_spare(self, address: Address) -> bool:
-        return self._registry.can_spare(address)
+    def would_cut_off(self, address: Address, *, removing: bool) -> bool:
+        """Whether taking the server out would leave none that works. A removed default stays in reach."""
+        stays = address == self._membership.default if removing else address in self._registry.drains.local
+        return not stays and not self._registry.can_spare(address)
+
+    def preview_fallback(self, address: Address) -> str | None:
+        return explain.fallback_warning(self._registry, address)
 
     def preview_drain(self, address: Address, request: DrainRequest) -> str:
         drain = self._registry.plan_drain(address, self._asked_drain(request, ""), True)
@@ -75,23 +97,29 @@ class Control:
         if timeout is None:
             timeout = max(self._settings().drain_timeout, request.over)
         if request.over > timeout:
-            raise BadInput(f"over: {span(request.over)} does not fit in a timeout of {span(timeout)}")
+            raise OverTooLong(request.over, timeout)
         now = self._clock.seconds()
         return Drain(now, now + timeout, request.over, request.reason, actor)
 
-    async def drain(self, address: Address, request: DrainRequest, actor: str) -> None:
+    async def drain(self, address: Address, request: DrainRequest, actor: str) -> bool:
         async with self._changing():
             asked = self._asked_drain(request, actor)
             drain = self._registry.plan_drain(address, asked, request.force)
+            before = self._registry.drains.local.get(address)
             marks = {**self._registry.drains.local, address: drain}
             await self._save("drains", dump_drains(marks, self._wall))
+            self._store.save_soon(self._pool, "forced drains", forced_among(marks) or None)
             self._registry.drain(address, drain, self._clock.seconds(), asked)
+        return drain != before
 
-    async def undrain(self, address: Address, actor: str) -> None:
+    async def undrain(self, address: Address, actor: str) -> bool:
         """Applies even if it cannot be stored: it may be what ends an outage."""
         drains = self._registry.drains
         async with self._changing():
-            if address not in drains.local:
+            # Until then, the drain may be one that is saved and not yet known.
+            self._store.require_loaded()
+            was_drained = address in drains.local
+            if not was_drained:
                 if address in drains.fleet:
                     raise Refused(
                         f"{address} is drained fleet-wide; lift that with: lbservice undrain --fleet"
@@ -105,11 +133,16 @@ class Control:
                 raise Unavailable(
                     f"the drain is lifted, but may return after a restart, since {error}"
                 ) from None
+        return was_drained
 
-    def failback(self, address: Address | None, over: float, actor: str) -> None:
+    def failback(self, address: Address | None, over: float, actor: str) -> FailbackDone:
         """Never waits for the disk: there is nothing to keep but its event."""
+        plan, levels = self._registry.plan_failback(address), self._registry.rules.policy is Policy.SPREAD
+        changed = bool(plan.closes) or not (levels or plan.target.state is ACTIVE)
+        done = FailbackDone(changed, plan.target.address.named, plan.closes, levels)
         self._registry.failback(address, over, self._clock.seconds(), actor)
         self._settle()
+        return done
 
     def _check_list_is_ours(self) -> None:
         discovery = self._settings().discovery
@@ -123,20 +156,26 @@ class Control:
         if not servers and self._membership.default is None:
             raise Refused("an empty list with no default would cut this node off")
 
-    async def set_servers(self, edit: Callable[[list[Address]], Sequence[Address]], actor: str) -> None:
+    async def set_servers(self, edit: Callable[[list[Address]], Sequence[Address]], actor: str) -> bool:
         """``edit`` makes the new list from the one that stands when its turn comes."""
         async with self._changing():
             servers = edit(list(self._membership.listed))
             self._check_list(servers)
+            if self._store.is_loaded and list(servers) == self._membership.listed:
+                return False
             await self._save("list", self._membership.list_record(servers))
             self._membership.replace_list(servers, actor)
+        return True
 
-    async def set_default(self, address: Address | None, actor: str) -> None:
+    async def set_default(self, address: Address | None, actor: str) -> bool:
         async with self._changing():
             if address is None and not self._membership.listed:
                 raise Refused("the list is empty, so having no default would cut this node off")
+            changed = address != self._membership.default
+            # Saved even if it is the same, so that a default from a kubeconfig no longer follows that file.
             await self._save("default", self._membership.default_record(address))
             self._membership.apply_stored_default(actor)
+        return changed
 
     async def _save(self, key: str, value: object) -> None:
         try:

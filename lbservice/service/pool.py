@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from twisted.internet.defer import DeferredLock
 
@@ -34,9 +34,12 @@ from lbservice.proxy.relay import Relay
 from lbservice.proxy.stats import DialStats
 from lbservice.proxy.tallies import Tallies
 from lbservice.proxy.upkeep import Limits
-from lbservice.registry.events import Event
+from lbservice.registry.events import Event, Kind
 from lbservice.registry.registry import Registry
 from lbservice.registry.rules import Rules
+from lbservice.registry.server import Drain
+from lbservice.reporting.build import VERSION
+from lbservice.reporting.digest import Digest
 from lbservice.reporting.narration import RefusalDigest, describe_list, log_connection, log_event
 from lbservice.reporting.reader import PoolReader, PoolSetup
 from lbservice.reporting.trends import Trends
@@ -44,13 +47,14 @@ from lbservice.service.control import Control
 from lbservice.service.driver import Driver
 from lbservice.service.rules import RulesKeeper
 from lbservice.store.history import History
-from lbservice.store.records import load_drains
+from lbservice.store.recorder import Handover, Recorder
+from lbservice.store.records import dump_drains, load_drains
 from lbservice.store.store import Store
 
 _WAIT_FOR_FIRST_LIST = 3.0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ProcessResources:
     """What the pools of a process have in common."""
 
@@ -66,6 +70,10 @@ class ProcessResources:
     lookups: Workers
     store: Store
     history: History
+    digest: Digest = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.digest = Digest(self.reactor, self.history)
 
 
 class Pool:
@@ -75,7 +83,9 @@ class Pool:
     credentials: Credentials
     reader: PoolReader
 
-    def __init__(self, resources: ProcessResources, name: str) -> None:
+    def __init__(
+        self, resources: ProcessResources, name: str, handover: Handover | None = None, start_detail: str = ""
+    ) -> None:
         reactor = resources.reactor
         self.name = name
         self._resources = resources
@@ -83,7 +93,9 @@ class Pool:
         self.listening: Sequence[Address] = ()
         # Held by an operator's change, and by a reload.
         self.change_lock = DeferredLock()
-        self.trends = Trends(reactor)
+        self._recorder = Recorder(name, resources.history, resources.store, resources.wall)
+        self._recorder.start("; ".join(filter(None, [f"version {VERSION}", start_detail])), handover)
+        self.trends = Trends(reactor, lambda: {a: row.connections for a, row in self.registry.rows.items()})
         self.driver = Driver(reactor)
         self.registry = Registry(Rules(), resources.node, reactor.seconds(), self._publish, self.driver.wake)
         self.membership = Membership(name, reactor, resources.wall, resources.store, self._apply_members)
@@ -120,6 +132,7 @@ class Pool:
             self.registry,
             self.factory,
             self.trends,
+            resources.digest,
             self.membership.origin,
             self._setup,
         )
@@ -140,10 +153,10 @@ class Pool:
         self._announced: str | None = None
 
         self.driver.start(self.registry, self.factory, self._follow_registry)
-        local, fleet = (
-            load_drains(resources.store.saved(name, key) or {}, resources.wall) for key in ("drains", "fleet")
+        self.registry.restore_drains(
+            self._saved_drains("drains"), self._saved_drains("fleet"), reactor.seconds()
         )
-        self.registry.restore_drains(local, fleet, reactor.seconds())
+        resources.store.on_late_load.append(self._apply_saved)
 
     def configure(
         self, settings: PoolSettings, credentials: Credentials, listening: Sequence[Address]
@@ -188,6 +201,8 @@ class Pool:
             part.stop()
         for helper in (self._refusals, self._rules, self._names):
             helper.stop()
+        self._recorder.stop(why)
+        self._resources.store.on_late_load.remove(self._apply_saved)
         self._resources.descriptors.reserve(self.name, 0)
 
     # What discovery needs to know
@@ -206,6 +221,30 @@ class Pool:
         return HttpClient(
             self._connector, address, self.credentials.access, local_header(self.settings.proxy_protocol)
         )
+
+    def _saved_drains(self, key: str) -> dict[Address, Drain]:
+        store = self._resources.store
+        forced = store.saved(self.name, "forced drains") if key == "drains" else None
+        return load_drains(store.saved(self.name, key) or {}, self._resources.wall, set(forced or ()))
+
+    def _apply_saved(self) -> None:
+        """The store could not be read at the start, and now has been."""
+        now, source = self._resources.reactor.seconds(), self._fleet.source
+        self.membership.read_saved_again()
+        # The fleet's own answer is newer than what was saved of it.
+        heard = not self.settings.fleet or (source is not None and source.health.last_success is not None)
+        if heard:
+            fleet = dump_drains(self.registry.drains.fleet, self._resources.wall)
+            self._resources.store.save_soon(self.name, "fleet", fleet)
+        fleet_drains = self.registry.drains.fleet if heard else self._saved_drains("fleet")
+        local = self._saved_drains("drains")
+        for address, row in self.registry.rows.items():
+            if address in local or (address in fleet_drains and not heard):
+                detail = "in force from now on, since the store can be read"
+                self._publish(
+                    Event(now, address, Kind.DRAIN, "saved drain", detail, row.state, row.is_default)
+                )
+        self.registry.restore_drains(local, fleet_drains, now)
 
     def _setup(self) -> PoolSetup:
         warnings = [*self.credentials.warnings, self.credential_watch.problem, self._rules.problem]
@@ -242,6 +281,10 @@ class Pool:
         self.registry.set_members(
             members.listed, members.default, dict.fromkeys(members.kept), now, why, actor
         )
+        rows = (row for row in self.registry.rows.values() if row.wanted)
+        self._recorder.note_members(
+            {str(row.address): (row.state.name, bool(row.best.drain)) for row in rows}
+        )
         description = describe_list(members.listed, members.default)
         if self._announced not in (None, description):
             self._announced = description
@@ -261,7 +304,7 @@ class Pool:
 
     def _publish(self, event: Event) -> None:
         log_event(self.log, self.name, event)
-        self._resources.history.add(self.name, event)
+        self._recorder.note_event(event, bool(event.server and self.registry.drains.in_force(event.server)))
         self.trends.note_event(event)
 
     def _note_check(self, address: Address, passed: bool, latency: float) -> None:

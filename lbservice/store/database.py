@@ -3,15 +3,16 @@
 import json
 import os
 import sqlite3
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import astuple
+import msgspec
+from msgspec.structs import asdict, astuple
 
-from lbservice.base.errors import BadInput
-from lbservice.store.records import Record, checked
+from lbservice.store.query import Query
+from lbservice.store.records import Record, salvage
 
 MAX_EVENTS = 100_000
 MAX_AGE = 30 * 86400.0
@@ -31,11 +32,16 @@ MIGRATIONS: list[str] = [
     """,
 ]
 
+# Kept beside format 1 and not as a migration: the first release does not see this table, so it can still
+# open the file after a rollback. The events that it writes have no row here.
+_FACTS = [
+    "CREATE TABLE IF NOT EXISTS event_facts (id INTEGER PRIMARY KEY, cause TEXT, began REAL, "
+    "target TEXT, drained INTEGER, total INTEGER, replaces INTEGER)",
+    "CREATE INDEX IF NOT EXISTS facts_by_step ON event_facts (replaces) WHERE replaces IS NOT NULL",
+]
+_EVENT_COLUMNS = 11
+
 Saved = dict[tuple[str, str], Any]
-
-
-class Corrupt(sqlite3.DatabaseError):
-    pass
 
 
 class TooNew(sqlite3.DatabaseError):
@@ -44,22 +50,23 @@ class TooNew(sqlite3.DatabaseError):
 
 def is_corruption(error: BaseException) -> bool:
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-    return isinstance(error, Corrupt) or code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
-def _saved_in(db: sqlite3.Connection) -> Saved:
-    rows = db.execute("SELECT pool, key, value FROM saved").fetchall()
-    try:
-        return {(pool, key): checked(key, json.loads(value)) for pool, key, value in rows}
-    except (ValueError, TypeError, KeyError, AttributeError, BadInput) as error:
-        raise Corrupt(f"a saved value is damaged: {error}") from None
+def _saved_in(db: sqlite3.Connection, on_damage: Callable[[str], None]) -> Saved:
+    saved = {}
+    for pool, key, text in db.execute("SELECT pool, key, CAST(value AS TEXT) FROM saved").fetchall():
+        saved[pool, key], damaged = salvage(key, text)
+        for part in damaged:
+            on_damage(f'the saved "{key}" of pool {pool} ({part})')
+    return saved
 
 
 def peek(path: Path) -> Saved:
     """What a service has saved, read without disturbing it. Empty if that cannot be had."""
     try:
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
-            return _saved_in(db)
+            return _saved_in(db, lambda _: None)
     except sqlite3.Error:
         return {}
 
@@ -67,10 +74,13 @@ def peek(path: Path) -> Saved:
 class Database:
     """Keeps SQLite's default rollback journal. With WAL, even reading a newer version's file would write."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, on_damage: Callable[[str], None] = lambda _: None) -> None:
+        """``on_damage`` is told of each value or event that is left out because it cannot be read."""
         if not path.exists():
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
         self._db = sqlite3.connect(path, timeout=1.0, isolation_level=None, check_same_thread=False)
+        self._db.text_factory = lambda data: data.decode(errors="replace")
+        self._on_damage = on_damage
         try:
             self._migrate()
             self._events: int = self._db.execute("SELECT count(*) FROM events").fetchone()[0]
@@ -100,56 +110,66 @@ class Database:
                 self._db.execute("ROLLBACK")
 
     def saved(self) -> Saved:
-        return _saved_in(self._db)
+        return _saved_in(self._db, self._on_damage)
 
     def last_id(self) -> int:
         return int(self._db.execute("SELECT max(id) FROM events").fetchone()[0] or 0)
 
     def runs(self, most: int) -> list[tuple[float, float]]:
-        return self._db.execute("SELECT * FROM runs ORDER BY started DESC LIMIT ?", (most,)).fetchall()[::-1]
+        sound = "SELECT * FROM runs WHERE started BETWEEN 0 AND alive AND alive < 1e11"
+        return self._db.execute(f"{sound} ORDER BY started DESC LIMIT ?", (most,)).fetchall()[::-1]
 
     def write(
-        self, values: Mapping[tuple[str, str], Any], events: Sequence[Record], run: tuple[float, float]
+        self,
+        values: Mapping[tuple[str, str], Any],
+        events: Sequence[Record],
+        run: tuple[float, float],
+        pruning_time: float | None = None,
+        run_before: tuple[float, float] | None = None,
     ) -> None:
         """Store all of it or none, and prune the history."""
-        oldest = run[1] - MAX_AGE
+        oldest = (run[1] if pruning_time is None else pruning_time) - MAX_AGE
+        split = [(row[:_EVENT_COLUMNS], row[_EVENT_COLUMNS:]) for row in map(astuple, events)]
+        facts = [(row[0], *facts) for row, facts in split if any(fact is not None for fact in facts)]
         with self._transaction():
+            for statement in _FACTS:
+                self._db.execute(statement)
             rows = [(pool, key, json.dumps(value)) for (pool, key), value in values.items()]
             self._db.executemany("INSERT OR REPLACE INTO saved VALUES (?, ?, ?)", rows)
-            self._db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?)", run)
+            self._db.executemany("INSERT OR REPLACE INTO runs VALUES (?, ?)", {run, run_before or run})
             self._db.execute("DELETE FROM runs WHERE alive < ?", (oldest,))
             insert = "INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-            count = self._events + max(self._db.executemany(insert, map(astuple, events)).rowcount, 0)
+            count = self._events + max(self._db.executemany(insert, [row for row, _ in split]).rowcount, 0)
+            self._db.executemany("INSERT OR IGNORE INTO event_facts VALUES (?, ?, ?, ?, ?, ?, ?)", facts)
             count -= self._db.execute("DELETE FROM events WHERE time < ?", (oldest,)).rowcount
             if count > MAX_EVENTS:
                 prune = "DELETE FROM events WHERE id IN (SELECT id FROM events ORDER BY id LIMIT ?)"
                 count -= self._db.execute(prune, (count - MAX_EVENTS,)).rowcount
+            self._db.execute("DELETE FROM event_facts WHERE id < (SELECT min(id) FROM events)")
         self._events = count
 
-    def history(self, pool: str, server: str, before: int, limit: int, kind: str | None) -> list[Record]:
-        rows = self._db.execute(
-            "SELECT * FROM events WHERE pool = ? AND server = ? AND id < ? AND kind = coalesce(?, kind) "
-            "ORDER BY id DESC LIMIT ?",
-            (pool, server, before, kind, limit),
-        )
-        return [Record(*row) for row in rows]
+    def history(self, query: Query) -> list[Record]:
+        """Of a paced closing, only the latest step."""
+        where, order = query.sql(), "DESC" if query.after is None else "ASC"
+        if self._has_facts():
+            where += " AND NOT EXISTS (SELECT 1 FROM event_facts later WHERE later.replaces = events.id)"
+        return self._records(f"{where} ORDER BY id {order}", asdict(query), query.limit)
 
     def after(self, last_seen: int, limit: int) -> list[Record]:
-        rows = self._db.execute("SELECT * FROM events WHERE id > ? ORDER BY id LIMIT ?", (last_seen, limit))
-        return [Record(*row) for row in rows]
+        return self._records("id > :id ORDER BY id", {"id": last_seen}, limit)
 
-    def recent(self, pool: str, servers: Collection[str], since: float, limit: int) -> list[Record]:
-        """Each server's newest events back to ``since``, and the one before them."""
-        found = []
-        for server in servers:
-            rows = self._db.execute(
-                "SELECT * FROM events WHERE pool = ? AND server = ? AND kind IN ('added', 'removed', "
-                "'transition') ORDER BY id DESC LIMIT ?",
-                (pool, server, limit),
-            )
-            for row in rows:
-                found.append(Record(*row))
-                if found[-1].time < since:
-                    break
-            rows.close()
+    def _has_facts(self) -> bool:
+        """A file that only the first release has written has none, and may be on a read-only disk."""
+        return bool(self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'event_facts'").fetchone())
+
+    def _records(self, condition: str, parameters: Mapping[str, Any], limit: int) -> list[Record]:
+        tables = "events LEFT JOIN event_facts USING (id)" if self._has_facts() else "events"
+        found: list[Record] = []
+        with closing(self._db.execute(f"SELECT * FROM {tables} WHERE {condition}", parameters)) as rows:
+            while len(found) < limit and (batch := rows.fetchmany(limit - len(found))):
+                for row in batch:
+                    try:
+                        found.append(msgspec.convert(row, Record, strict=False))
+                    except msgspec.ValidationError:
+                        self._on_damage(f"event {row[0]}")
         return found

@@ -1,85 +1,114 @@
-"""The history: the store's events, joined with the newest ones from memory."""
+"""The history: the store's events, joined with those that are not written yet."""
 
-import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from lbservice.base.clock import WallClock
 from lbservice.registry.events import Event, Kind
+from lbservice.store.query import Query
 from lbservice.store.records import Record
 from lbservice.store.store import Store
 
-_IN_MEMORY = 5000
-_STATE_KINDS = (Kind.ADDED, Kind.REMOVED, Kind.TRANSITION)
+_IN_MEMORY = 2000
+_MOST_PACED = 10_000
+
+
+class Page(NamedTuple):
+    """Newest first. ``more`` says whether events lie beyond it, in the direction of the query."""
+
+    records: list[Record]
+    more: bool
 
 
 class History:
+    """A read that cannot be done raises Unavailable. It never answers with a part."""
+
     def __init__(self, store: Store, wall: WallClock) -> None:
         self._store = store
         self._wall = wall
+        # Of each paced closing, by pool, server and reason: when it began, and its latest step.
+        self._steps: dict[tuple[str, str, str], tuple[float, Record]] = {}
         self._newest: deque[Record] = deque(maxlen=_IN_MEMORY)
-        self.last_id = store.last_id
-        self.last_closings: dict[str, Record] = {}
         self.listeners: set[Callable[[Record], None]] = set()
+
+    @property
+    def last_id(self) -> int:
+        return self._store.last_id
 
     @property
     def runs(self) -> list[tuple[float, float]]:
         """When the service was running, oldest first. The last one ends now."""
         return self._store.runs
 
-    def add(self, pool: str, event: Event) -> None:
-        when = self._wall.at(event.at)
-        # Drawn from the time, so that an id is not used again after a crash or a lost store.
-        self.last_id = max(self.last_id + 1, int(when * 1000))
-        record = Record(
-            self.last_id,
-            when,
+    def add(self, pool: str, event: Event, drained: bool = False) -> None:
+        server, reason = str(event.server or ""), str(event.reason)
+        paced = event.began if event.kind is Kind.CLOSED else None
+        began, step = self._steps.get((pool, server, reason), (None, None))
+        if paced is None or paced != began:
+            step = None
+        record = self.note(
+            self._wall.at(event.at),
             pool,
-            str(event.server or ""),
-            str(event.kind),
-            str(event.reason),
+            server,
+            event.kind.value,
+            reason,
             event.detail,
-            event.previous.name if event.previous else None,
-            event.state.name if event.state else None,
-            event.count,
-            event.actor,
+            previous=event.previous.name if event.previous else None,
+            state=event.state.name if event.state else None,
+            closed=event.count,
+            actor=event.actor,
+            cause=event.cause and event.cause.value,
+            began=None if event.began is None else self._wall.at(event.began),
+            target=event.to and str(event.to),
+            drained=drained if drained or event.kind in (Kind.ADDED, Kind.DRAIN, Kind.UNDRAIN) else None,
+            total=step and (step.total or step.closed or 0) + (event.count or 0),
+            replaces=step and step.id,
         )
+        if paced is not None:
+            self._steps[pool, server, reason] = (paced, record)
+            if len(self._steps) > _MOST_PACED:
+                del self._steps[next(iter(self._steps))]
+
+    def note(self, time: float, *fields: Any, **more: Any) -> Record:
+        """Takes the fields of a Record, after its id."""
+        # Drawn from the time, so that an id is not used again after a crash or a lost store.
+        record = Record(max(self.last_id + 1, int(time * 1000)), time, *fields, **more)
         self._newest.append(record)
-        if event.kind is Kind.CLOSED:
-            self.last_closings[pool] = record
         self._store.append(record)
         for listener in list(self.listeners):
             listener(record)
+        return record
 
-    async def page(
-        self, pool: str, server: str, limit: int, before: int | None = None, kind: str | None = None
-    ) -> tuple[list[Record], int | None]:
-        """Newest first, and the ``before`` of the next page."""
-        below = sys.maxsize if before is None else before
-        stored = await self._store.read(lambda db: db.history(pool, server, below, limit + 1, kind))
-        fresh = (
-            r
-            for r in self._newest
-            if r.server == server and r.pool == pool and r.id < below and kind in (None, r.kind)
-        )
-        records = _merged(stored, fresh)[::-1]
-        return records[:limit], records[limit - 1].id if len(records) > limit else None
+    async def page(self, query: Query) -> Page:
+        unwritten = self._store.unwritten
+        # Each unwritten step of a paced closing may hide one stored record.
+        spare = 1 + sum(record.replaces is not None for record in unwritten)
+        stored = await self._store.read(lambda db: db.history(replace(query, limit=query.limit + spare)))
+        return _page(query, stored, unwritten)
+
+    def page_from_memory(self, query: Query) -> Page:
+        """The little that can be shown while the store cannot be read."""
+        return _page(query, [], list(self._newest))
 
     async def after(self, last_seen: int, limit: int) -> list[Record]:
-        """Oldest first."""
+        """Oldest first, with every step of a paced closing."""
+        if self._newest and self._newest[0].id <= last_seen:
+            return [record for record in self._newest if record.id > last_seen][:limit]
+        unwritten = self._store.unwritten
         stored = await self._store.read(lambda db: db.after(last_seen, limit))
-        return _merged(stored, (r for r in self._newest if r.id > last_seen))[:limit]
+        return _merged(stored, (record for record in unwritten if record.id > last_seen))[:limit]
 
-    async def changes(
-        self, pool: str, servers: Collection[str], since: float, limit: int
-    ) -> dict[str, list[Record]]:
-        """For each server, oldest first, the events that set its state from ``since`` on."""
-        stored = await self._store.read(lambda db: db.recent(pool, servers, since, limit))
-        found: dict[str, list[Record]] = {server: [] for server in servers}
-        fresh = (r for r in self._newest if r.pool == pool and r.server in found and r.kind in _STATE_KINDS)
-        for record in _merged(stored, fresh):
-            found[record.server].append(record)
-        return {server: records[-limit:] for server, records in found.items()}
+
+def _page(query: Query, stored: list[Record], fresh: list[Record]) -> Page:
+    """A paced closing is shown as its latest step, with the total as its count."""
+    replaced = {record.replaces for record in fresh}
+    found = [r for r in _merged(stored, filter(query.matches, fresh)) if r.id not in replaced]
+    nearest = found[-query.limit :] if query.after is None else found[: query.limit]
+    records = [replace(r, closed=r.total) if r.total else r for r in reversed(nearest)]
+    return Page(records, len(found) > query.limit)
 
 
 def _merged(stored: Iterable[Record], fresh: Iterable[Record]) -> list[Record]:

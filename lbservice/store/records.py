@@ -4,7 +4,9 @@ The first release takes a saved drain with an unknown field for a corrupt store.
 ``SavedDrain`` never gains a field.
 """
 
-from collections.abc import Mapping
+import json
+from collections.abc import Collection, Mapping
+from enum import StrEnum
 from typing import Annotated, Any
 
 import msgspec
@@ -12,6 +14,9 @@ from msgspec import Meta, Struct
 
 from lbservice.base.address import Address, parse_address
 from lbservice.base.clock import WallClock
+from lbservice.base.errors import BadInput
+from lbservice.base.text import printable
+from lbservice.registry.events import Kind
 from lbservice.registry.server import Drain
 
 # Up to the year 5000, which rules out NaN and whatever cannot be shown as a date.
@@ -19,11 +24,22 @@ Seconds = Annotated[float, Meta(ge=0, le=1e11)]
 
 
 class SavedAddress(str):
-    """Text that ``checked`` has found to be an address."""
+    """Text that ``salvage`` has found to be an address."""
+
+
+class RunKind(StrEnum):
+    """The kinds of event that are about the service itself. The registry's ``Kind`` has the others."""
+
+    START = "start"
+    STOP = "stop"
+    HANDOVER = "handover"
+
+
+KINDS: tuple[str, ...] = (*Kind, *RunKind)
 
 
 class Record(Struct, frozen=True, array_like=True):
-    """One event of the history, and one row of its table."""
+    """One event: a row of ``events``, and then of ``event_facts``. ``server`` is empty for the pool's own."""
 
     id: int
     time: Seconds
@@ -34,8 +50,19 @@ class Record(Struct, frozen=True, array_like=True):
     detail: str
     previous: str | None = None
     state: str | None = None
+    # A number of connections. Only for the kind "closed" are they ones that we closed.
     closed: int | None = None
     actor: str | None = None
+
+    cause: str | None = None
+    # When the trouble, or the paced closing, began.
+    began: Seconds | None = None
+    # Where the closed connections' clients go next.
+    target: str | None = None
+    drained: bool | None = None
+    # For a later step of a paced closing: the count so far, and the id of the step before.
+    total: int | None = None
+    replaces: int | None = None
 
 
 class SavedDrain(Struct):
@@ -60,6 +87,21 @@ class SavedDefault(Struct):
     address: SavedAddress | None
 
 
+class SavedRun(Struct):
+    servers: list[str] = []
+    # None after a clean stop.
+    running_since: float | None = None
+
+
+class Unsent(Struct):
+    """What a store passes to its successor in a handover. Later releases read it, so only add to it."""
+
+    saved: list[tuple[str, str, Any]]
+    records: list[Record]
+    last_id: int
+    run: tuple[float, float]
+
+
 def dump_drains(drains: Mapping[Address, Drain], wall: WallClock) -> dict[str, Any]:
     return {
         str(address): msgspec.to_builtins(
@@ -69,26 +111,60 @@ def dump_drains(drains: Mapping[Address, Drain], wall: WallClock) -> dict[str, A
     }
 
 
-def load_drains(stored: Mapping[str, Any], wall: WallClock) -> dict[Address, Drain]:
+def forced_among(drains: Mapping[Address, Drain]) -> list[str]:
+    """Saved under a key of its own, since ``SavedDrain`` cannot hold it."""
+    return [str(address) for address, drain in drains.items() if drain.forced]
+
+
+def load_drains(
+    stored: Mapping[str, Any], wall: WallClock, forced: Collection[str] = ()
+) -> dict[Address, Drain]:
     return {
         parse_address(address): Drain(
-            wall.monotonic(d.since), wall.monotonic(d.deadline), d.over, d.reason, d.actor, d.fleet, d.phase
+            wall.monotonic(d.since),
+            wall.monotonic(d.deadline),
+            d.over,
+            d.reason,
+            d.actor,
+            d.fleet,
+            d.phase,
+            forced=address in forced,
         )
         for address, d in msgspec.convert(stored, dict[str, SavedDrain]).items()
     }
 
 
-def checked(key: str, value: Any) -> Any:
-    """Raises if a saved value is damaged in a way that SQLite cannot see, before that can stop a pool."""
-    if form := _FORMS.get("found default" if key.endswith(" default") else key):
-        msgspec.convert(value, form | None, dec_hook=lambda _, text: SavedAddress(parse_address(text)))
-    return value
-
-
 _FORMS: dict[str, Any] = {
     "drains": dict[SavedAddress, SavedDrain],
     "fleet": dict[SavedAddress, SavedDrain],
+    "forced drains": list[str],
     "list": SavedList,
     "default": SavedDefault,
-    "found default": SavedAddress,
+    "kubeconfig default": SavedAddress,
+    "file default": SavedAddress,
+    "run": SavedRun,
+    "pruning clock": Seconds,
 }
+
+
+def _fits(key: str, value: Any) -> bool:
+    try:
+        if key in _FORMS:
+            msgspec.convert(value, _FORMS[key] | None, dec_hook=lambda _, a: SavedAddress(parse_address(a)))
+    except (msgspec.ValidationError, BadInput, AttributeError):
+        return False
+    return True
+
+
+def salvage(key: str, text: object) -> tuple[Any, list[str]]:
+    """What is sound in a saved value, and the damaged parts that were left out. Unknown fields are sound."""
+    try:
+        value = json.loads(str(text))
+    except (ValueError, RecursionError):
+        return None, [printable(str(text), 100)]
+    if _fits(key, value):
+        return value, []
+    if key in ("drains", "fleet") and isinstance(value, dict):
+        sound = {address: drain for address, drain in value.items() if _fits(key, {address: drain})}
+        return sound, [printable(address, 100) for address in value if address not in sound]
+    return None, [printable(str(text), 100)]

@@ -1,8 +1,10 @@
 """Keeps the database open through trouble: retries a full disk, and replaces a corrupt file."""
 
+import os
 import sqlite3
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,6 +13,8 @@ from lbservice.store.database import Database, TooNew, is_corruption
 
 T = TypeVar("T")
 
+_MOST_DAMAGE = 5
+
 
 class RecoveringDatabase:
     """Every call blocks, and comes from one thread at a time."""
@@ -18,22 +22,11 @@ class RecoveringDatabase:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._database: Database | None = None
-        self._sealed: str | None = None
+        # The first few values and events that could not be read.
+        self.damage: tuple[str, ...] = ()
         self.set_aside: Path | None = None
 
-    def load(self, read: Callable[[Database], T]) -> T:
-        """The first read. A file that holds something unreadable is never written, for that would lose it."""
-        try:
-            return self.use(read)
-        except Unavailable as error:
-            if self.set_aside is None and _holds_data(self._path):
-                self._sealed = f"{error}; it is left untouched until lbservice restarts"
-                raise Unavailable(self._sealed) from None
-            raise
-
     def use(self, work: Callable[[Database], T]) -> T:
-        if self._sealed:
-            raise Unavailable(self._sealed)
         try:
             try:
                 return work(self._open())
@@ -50,6 +43,18 @@ class RecoveringDatabase:
             verb = "is not used" if isinstance(error, TooNew) else "cannot be used"
             raise Unavailable(f"the store {self._path} {verb}: {cause}") from None
 
+    def touch(self) -> None:
+        """Leaves a sign of life in the file's modification time, which costs no write to its content."""
+        if self._database is not None:
+            with suppress(OSError):
+                os.utime(self._path)
+
+    def last_touched(self) -> float:
+        try:
+            return self._path.stat().st_mtime
+        except OSError:
+            return 0.0
+
     def close(self) -> None:
         if self._database is not None:
             self._database.close()
@@ -57,8 +62,12 @@ class RecoveringDatabase:
 
     def _open(self) -> Database:
         if self._database is None:
-            self._database = Database(self._path)
+            self._database = Database(self._path, self._note_damage)
         return self._database
+
+    def _note_damage(self, what: str) -> None:
+        if what not in self.damage and len(self.damage) < _MOST_DAMAGE:
+            self.damage += (what,)
 
     def _move_aside(self) -> None:
         self.close()
@@ -68,10 +77,3 @@ class RecoveringDatabase:
         journal = Path(f"{self._path}-journal")
         if journal.exists():
             journal.rename(f"{aside}-journal")
-
-
-def _holds_data(path: Path) -> bool:
-    try:
-        return path.stat().st_size > 0
-    except OSError:
-        return False

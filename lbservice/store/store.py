@@ -4,9 +4,10 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from twisted.internet.defer import Deferred
+import msgspec
+from twisted.internet.defer import Deferred, DeferredLock
 from twisted.python.failure import Failure
 
 from lbservice.base.clock import Alarm, Clock, WallClock, within
@@ -14,55 +15,93 @@ from lbservice.base.errors import Unavailable
 from lbservice.base.log import Log
 from lbservice.base.workers import Workers
 from lbservice.store.database import Database, Saved
-from lbservice.store.records import Record
+from lbservice.store.records import Record, Unsent
 from lbservice.store.recovery import RecoveringDatabase
+from lbservice.store.retention import PruningClock
 
 T = TypeVar("T")
 
 _BATCH_DELAY = 0.2
 _RETRY_DELAY = 2.0
-# How often the run is marked as alive, and so how much of a timeline a crash can lose.
+# The run is marked as alive in the database at one pace, and in the file's modification time at a quicker
+# one. The second says how long the service ran before a crash.
 _HEARTBEAT = 30.0
+_TOUCH = 0.5
 _WRITE_TIMEOUT = 5.0
-_READ_TIMEOUT = 1.0
+_READ_TIMEOUT = 2.0
 _MOST_UNWRITTEN = 20_000
-_MOST_READS = 8
 _MOST_RUNS = 1000
+_PRUNING_CLOCK = ("", "pruning clock")
 
 _log = Log()
 
 
+def _damage_warning(what: str) -> str:
+    return f"{what} is damaged in the store, and is ignored"
+
+
+class _Contents(NamedTuple):
+    saved: Saved
+    last_id: int
+    runs: list[tuple[float, float]]
+
+
 class Store:
-    """``worker`` must have one thread. What cannot be written is kept, and tried again."""
+    """``worker`` must have one thread. What cannot be written is kept, and tried again.
+
+    Nothing is written until the file has been read, since that could overwrite what it holds. If the first
+    read fails, it is tried again, and ``on_late_load`` is called when it works.
+    """
 
     def __init__(self, clock: Clock, wall: WallClock, worker: Workers, path: Path) -> None:
         self._clock = clock
         self._wall = wall
         self._worker = worker
         self._database = RecoveringDatabase(path)
+        self._pruning = PruningClock(clock, wall)
         self._saved: Saved = {}
         self._unwritten_keys: set[tuple[str, str]] = set()
         self._unwritten: deque[Record] = deque(maxlen=_MOST_UNWRITTEN)
+        self._being_written: list[Record] = []
         self._waiters: list[Deferred[None]] = []
         self._writing = self._closed = False
-        self._reads = 0
+        # Reads queue here and not in the worker, so that a write waits for one of them at most.
+        self._read_lock = DeferredLock()
         self._soon = Alarm(clock, self._write)
         self._heartbeat = Alarm(clock, self._write)
+        self._touch_alarm = Alarm(clock, self._touch)
         self._problem: str | None = None
         self._replaced: str | None = None
-        self._started = wall.now()
+        self._damage_logged = self._dropped = 0
+        self._started, self._started_monotonic = wall.now(), clock.seconds()
         self._earlier_runs: list[tuple[float, float]] = []
         self.last_id = 0
+        self.is_loaded = False
+        self.on_late_load: list[Callable[[], None]] = []
 
     def load(self) -> None:
         """Blocks. Call it before the reactor runs, so that drains are known before the first accept."""
         try:
-            found = self._database.load(lambda db: (db.saved(), db.last_id(), db.runs(_MOST_RUNS)))
-            self._saved, self.last_id, self._earlier_runs = found
+            self._take(self._read_contents())
         except Unavailable as error:
             self._note_problem(str(error))
-        self._note_replacement()
+        self._note_findings()
         self._soon.set(0)
+
+    def export(self) -> bytes:
+        """For a successor: all that may not be in the file yet."""
+        saved = [(pool, key, value) for (pool, key), value in self._saved.items()]
+        return msgspec.json.encode(Unsent(saved, self.unwritten, self.last_id, self.runs[-1]))
+
+    def restore(self, data: bytes) -> None:
+        """Takes a predecessor's ``export``, after ``load``. Raises msgspec.DecodeError if it is damaged."""
+        unsent = msgspec.json.decode(data, type=Unsent)
+        for pool, key, value in unsent.saved:
+            self.save_soon(pool, key, value)
+        self._unwritten.extend(unsent.records)
+        self.last_id = max(self.last_id, unsent.last_id)
+        # The pools never stopped, so it is the same run.
+        self._begin_run(unsent.run[0], self._earlier_runs)
 
     async def close(self) -> None:
         with suppress(Unavailable):
@@ -70,6 +109,7 @@ class Store:
         self._closed = True
         self._soon.clear()
         self._heartbeat.clear()
+        self._touch_alarm.clear()
         self._worker.run(self._database.close)
 
     @property
@@ -78,16 +118,35 @@ class Store:
 
     @property
     def warnings(self) -> list[str]:
-        problem = self._problem and f"{self._problem}. Traffic is not affected, but changes cannot be kept"
-        return [warning for warning in (problem, self._replaced) if warning]
+        warnings = []
+        if self._problem:
+            unread = "" if self.is_loaded else ". Saved drains and lists apply once it can be read"
+            warnings.append(f"{self._problem}. Traffic is not affected, but changes cannot be kept{unread}")
+        if self._replaced:
+            warnings.append(self._replaced)
+        if self._dropped:
+            warnings.append(f"the history lacks {self._dropped:,} events, which could not be stored in time")
+        return warnings + [_damage_warning(what) for what in self._database.damage]
 
     @property
     def runs(self) -> list[tuple[float, float]]:
         """When the service was running, oldest first."""
-        return [*self._earlier_runs, (self._started, self._wall.now())]
+        now = self._wall.now()
+        if now < self._started:
+            # The clock was ahead at the start, and has been corrected.
+            self._begin_run(self._wall.at(self._started_monotonic), self._earlier_runs)
+        return [*self._earlier_runs, (self._started, now)]
+
+    @property
+    def unwritten(self) -> list[Record]:
+        return [*self._being_written, *self._unwritten]
 
     def saved(self, pool: str, key: str) -> Any:
         return self._saved.get((pool, key))
+
+    def require_loaded(self) -> None:
+        if not self.is_loaded:
+            raise Unavailable(self._problem or "the store has not been read yet")
 
     def save_soon(self, pool: str, key: str, value: Any) -> None:
         if self._saved.get((pool, key)) != value:
@@ -97,6 +156,7 @@ class Store:
 
     async def save(self, pool: str, key: str, value: Any) -> None:
         """Returns once the value is on disk. Otherwise raises Unavailable, and the old value stands."""
+        self.require_loaded()
         old = self.saved(pool, key)
         self.save_soon(pool, key, value)
         try:
@@ -107,6 +167,8 @@ class Store:
             raise
 
     def append(self, record: Record) -> None:
+        self.last_id = record.id
+        self._dropped += len(self._unwritten) == _MOST_UNWRITTEN
         self._unwritten.append(record)
         self._soon.set_once(_BATCH_DELAY)
 
@@ -123,47 +185,103 @@ class Store:
             self._note_problem(problem)
             raise Unavailable(problem) from None
 
-    async def read(self, query: Callable[[Database], list[T]]) -> list[T]:
-        """Empty when the disk is failing or slow: the dashboard is needed most on a sick node."""
-        if self._reads >= _MOST_READS:
-            return []
-        self._reads += 1
-        answer: Deferred[list[T]] = Deferred()
+    async def read(self, query: Callable[[Database], T]) -> T:
+        """Raises Unavailable when the disk is failing or slow."""
+        try:
+            return await within(self._clock, _READ_TIMEOUT, self._read_in_turn(query))
+        except TimeoutError:
+            raise Unavailable(
+                "the history cannot be read just now: the store is busy, or its disk is slow"
+            ) from None
+        except Unavailable as error:
+            raise Unavailable(f"the history cannot be read just now: {error}") from None
 
-        def done(result: list[T] | Failure) -> None:
-            self._reads -= 1
-            self._note_replacement()
-            answer.callback([] if isinstance(result, Failure) else result)
+    async def _read_in_turn(self, query: Callable[[Database], T]) -> T:
+        await self._read_lock.acquire()
+        answer: Deferred[T] = Deferred()
+
+        def done(result: Any) -> None:
+            """Also when the reader has given up: only now is the worker free."""
+            self._read_lock.release()
+            self._note_findings()
+            answer.callback(result)
 
         self._worker.run(self._database.use, query).addBoth(done)
-        try:
-            return await within(self._clock, _READ_TIMEOUT, answer)
-        except TimeoutError:
-            return []
+        return await answer
+
+    def _read_contents(self) -> _Contents:
+        """Blocks."""
+        touched = self._database.last_touched()
+        found = self._database.use(lambda db: _Contents(db.saved(), db.last_id(), db.runs(_MOST_RUNS)))
+        # A later time than the next heartbeat's is not ours: the file may have been copied.
+        if found.runs and 0 < touched - found.runs[-1][1] < _HEARTBEAT + _WRITE_TIMEOUT:
+            found.runs[-1] = (found.runs[-1][0], touched)
+        return found
+
+    def _take(self, found: _Contents) -> None:
+        self._saved = found.saved | self._saved
+        self.last_id = max(self.last_id, found.last_id)
+        self._begin_run(self._started, found.runs)
+        if last_reading := self._saved.get(_PRUNING_CLOCK) or (found.runs and found.runs[-1][1]):
+            self._pruning.resume(last_reading)
+        self.is_loaded = True
+
+    def _begin_run(self, started: float, earlier: list[tuple[float, float]]) -> None:
+        self._started = started
+        self._earlier_runs = [(start, min(end, started)) for start, end in earlier if start < started]
+
+    def _touch(self) -> None:
+        def again(_: object) -> None:
+            if not self._closed:
+                self._touch_alarm.set(_TOUCH)
+
+        self._worker.run(self._database.touch).addBoth(again)
 
     def _write(self) -> None:
         if self._writing or self._closed:
             return
         self._writing = True
         self._soon.clear()
-        values = {key: self._saved[key] for key in self._unwritten_keys}
-        events, waiters, run = list(self._unwritten), self._waiters, self.runs[-1]
-        self._unwritten_keys, self._waiters = set(), []
+        waiters, self._waiters = self._waiters, []
+        if not self.is_loaded:
+            self._worker.run(self._read_contents).addBoth(self._loaded_late, waiters)
+            return
+        pruning_time = self._pruning.now()
+        values = {key: self._saved[key] for key in self._unwritten_keys} | {_PRUNING_CLOCK: pruning_time}
+        events = self._being_written = list(self._unwritten)
+        # The run before is written again, since its end may have been found in the modification time.
+        runs = self.runs[-2:]
+        self._unwritten_keys = set()
         self._unwritten.clear()
-        writing = self._worker.run(self._database.use, lambda db: db.write(values, events, run))
+        writing = self._worker.run(
+            self._database.use, lambda db: db.write(values, events, runs[-1], pruning_time, runs[0])
+        )
         writing.addBoth(self._written, values, events, waiters)
+
+    def _loaded_late(self, result: Failure | _Contents, waiters: list[Deferred[None]]) -> None:
+        if isinstance(result, Failure):
+            self._written(result, {}, [], waiters)
+            return
+        self._writing = False
+        self._waiters += [waiter for waiter in waiters if not waiter.called]
+        self._take(result)
+        self._soon.set(0)
+        for callback in list(self.on_late_load):
+            callback()
 
     def _written(
         self, result: Failure | None, values: Saved, events: list[Record], waiters: list[Deferred[None]]
     ) -> None:
-        self._writing = False
+        self._writing, self._being_written = False, []
         if result is not None:
-            self._unwritten_keys.update(values)
+            self._unwritten_keys.update(values.keys() - {_PRUNING_CLOCK})
+            self._dropped += max(len(events) + len(self._unwritten) - _MOST_UNWRITTEN, 0)
             self._unwritten = deque([*events, *self._unwritten], maxlen=_MOST_UNWRITTEN)
         self._note_problem(None if result is None else str(result.value))
         if not self._closed:
-            self._note_replacement()
+            self._note_findings()
             self._heartbeat.set(_HEARTBEAT)
+            self._touch_alarm.set_once(_TOUCH)
             if self._waiters:
                 self._soon.set(0)
             elif self._unwritten or self._unwritten_keys or result is not None:
@@ -183,7 +301,10 @@ class Store:
         elif was and not problem:
             _log.info("The store works again")
 
-    def _note_replacement(self) -> None:
+    def _note_findings(self) -> None:
+        for what in self._database.damage[self._damage_logged :]:
+            self._damage_logged += 1
+            _log.warning(_damage_warning(what))
         if self._database.set_aside and not self._replaced:
             self._replaced = (
                 f"the store was corrupt; it is kept as {self._database.set_aside}, and a new one is in use"

@@ -1,6 +1,7 @@
 """Who may do what, and the bounds on admin clients."""
 
 import re
+import resource
 import socket
 from urllib.parse import urlencode, urlsplit
 
@@ -64,6 +65,7 @@ def test_a_session_is_not_the_token_and_its_forms_need_csrf_and_origin(service, 
         == 303
     )
     assert service.server(pair[0])["drain"]["actor"] == "browser from 127.0.0.1"
+    assert service.request("POST", "/logout", "csrf=wrong", headers=cookie).status == 403
     service.request("POST", "/logout", form, headers=cookie)
     assert service.request("POST", path, form, headers=cookie).status == 401
     assert service.token not in service.log + page.text
@@ -153,6 +155,16 @@ def test_stalled_clients_are_bounded_and_lock_nobody_out(service, cleanup):
     service.wait(lambda: service.descriptors() <= before + MAX_CONNECTIONS + 2)
     with pytest.raises(ConnectionResetError):
         stalled.recv(1)
+
+
+def test_idle_clients_leave_descriptors_for_the_answers(make_service, pair, cleanup):
+    service = make_service({"servers": list(pair)})
+    service.start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100)))
+    for _ in range(99):
+        cleanup.enter_context(socket.create_connection(service.admin, 30))
+    paths = ("/metrics", "/", "/pools/api", "/api/pools/api/history", "/api/openapi.json")
+    assert [service.request("GET", path).status for path in paths] == [200] * 5
+    assert service.act(pair[0], "drain", force=True).status == 200
 
 
 def test_pipelined_requests_are_all_answered(service):

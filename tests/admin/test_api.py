@@ -111,6 +111,32 @@ def test_drain_undrain_and_failback_are_recorded_with_their_actor(service, pair,
     assert service.closings(other) == [("forced failback", 1)]
 
 
+def test_a_change_says_whether_it_changed_anything_and_who_made_it(service, pair):
+    a, b = pair
+    server = f"servers/{a}"
+    for method, path, body in [
+        ("POST", f"{server}/failback", None),
+        ("POST", f"{server}/drain", {"reason": "x"}),
+        ("POST", f"{server}/undrain", None),
+        ("PUT", "default", {"address": "127.0.0.1:1"}),
+        ("PUT", "servers", {"servers": [b, a]}),
+    ]:
+        answers = [service.post(f"/api/pools/api/{path}", body, method).json["changed"] for _ in range(2)]
+        assert answers == [True, False], path
+
+    reason = "10\u00a0min \U0001f469\u200d\U0001f4bb"
+    for name, encoding in (("José Müller", "utf-8"), ("Zoë", "latin-1")):
+        body, headers = {"reason": f"{name}: {reason}"}, {"X-Actor": name.encode(encoding)}
+        service.request("POST", f"/api/pools/api/{server}/drain", body, service.token, headers)
+        (event, *_) = service.history(a, "drain")
+        assert (event["actor"], event["reason"]) == (f"{name} (token from 127.0.0.1)", body["reason"])
+    assert reason in service.request("GET", f"/pools/api/{server}").text and reason in service.log
+
+    version = service.pool()["version"]
+    assert f'lbservice_build_info{{version="{version}"}} 1' in service.request("GET", "/metrics").text
+    assert f"version {version}" in service.request("GET", "/").text
+
+
 def test_errors_are_json_and_name_the_cause(service, pair):
     path = f"/api/pools/api/servers/{pair[0]}"
     for method, target, body, status, words in [
@@ -124,6 +150,8 @@ def test_errors_are_json_and_name_the_cause(service, pair):
         ("PUT", "/api/pools/api/default", {}, 400, "is required"),
         ("GET", f"{path}/drain", None, 405, "POST"),
         ("GET", f"{path}/history?limit=x", None, 400, "limit"),
+        ("GET", f"{path}/history?since=noon", None, 400, "is not a time"),
+        ("GET", "/api/pools/api/servers/a:1/history?kind=drain", None, 404, "not a server"),
         ("GET", "/api/pools/nope", None, 404, "the pools are api"),
         ("GET", "/api/nope", None, 404, "no such route"),
         ("GET", "/api/pools/%ff", None, 400, "UTF-8"),

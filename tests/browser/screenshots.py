@@ -5,13 +5,14 @@
 
 import argparse
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
 from lbservice.base.address import Address
-from lbservice.cli.toy_server import NOT_READY
+from tests.store.rig import DAY, flap
 from tests.support import needs
 from tests.support.namespace import private_network
 from tests.support.pki import Pki
@@ -65,17 +66,27 @@ def stage(stack, folder, network, browser, save):
         page.goto(f"http://{service.admin}{path}")
         save(name, page)
 
-    connect(14, 60)
+    connect(14, 40)
     shoot("healthy")
-    a.readiness = NOT_READY
+    a.hang()
+    connect(3, 0)
     service.wait(lambda: service.closings(a))
-    connect(14, 35)
+    connect(14, 20)
+    a.stop()
+    connect(0, 5)
     idle = b if service.server(c)["connections"] else c
     shoot("confirm", f"/pools/api/servers/{idle}/drain")
     service.act(idle, "drain", reason="kernel upgrade")
     connect(0, 10)
     shoot("dashboard")
     shoot("phone", width=390, scheme="dark")
+    a.revive()
+    service.wait_good(a)
+    connect(0, 5)
+    shoot("pool", "/pools/api")
+    shoot("pool-phone", "/pools/api", width=390, scheme="dark")
+    shoot("drained", f"/pools/api/servers/{idle}", scheme="dark")
+    shoot("drain-again", f"/pools/api/servers/{idle}/drain", width=390, scheme="dark")
     shoot("server", f"/pools/api/servers/{a}")
     shoot("server-phone", f"/pools/api/servers/{a}", width=390)
     for server in (a, b, c):
@@ -85,6 +96,14 @@ def stage(stack, folder, network, browser, save):
     service.set_servers(a, *servers[9:58])
     service.wait_good(servers[57])
     shoot("fifty")
+    service.stop()
+    for file in service.state.glob("lbservice.db*"):
+        file.unlink()
+    flap(service.state / "lbservice.db", [a, b], 20_000, time.time() - DAY, 3 * DAY)
+    service.start(runner=named).wait_state(a, "FAILED")
+    shoot("week", "/pools/api?range=7d", scheme="dark")
+    shoot("login", "/login", width=390)
+    shoot("error", "/pools/none", width=390)
 
 
 def main():

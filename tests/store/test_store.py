@@ -15,6 +15,7 @@ from lbservice.store import database
 from lbservice.store.database import Database
 from lbservice.store.records import Record
 from tests.support import needs
+from tests.support.released import unpack_release
 
 
 def sql(service, statement):
@@ -131,22 +132,82 @@ def test_a_state_folder_that_cannot_be_made_does_not_stop_the_proxy(balance, mak
     assert hold(service)[0].server == "a"
 
 
-@pytest.mark.parametrize("damage", ["header", "pages", "value"])
+@pytest.mark.parametrize("damage", ["header", "pages"])
 def test_a_corrupt_store_is_kept_aside(damage, balance, make_server):
     a, b = make_server("a"), make_server("b")
     service = balance(a, b)
     service.act(a, "drain")
     service.stop()
     path = service.state / "lbservice.db"
-    if damage == "value":
-        sql(service, """UPDATE saved SET value = '{"a:1": {"since": "x"}}'""")
-    else:
-        keep = 0 if damage == "header" else 4096
-        path.write_bytes(path.read_bytes()[:keep] + os.urandom(path.stat().st_size - keep))
+    keep = 0 if damage == "header" else 4096
+    path.write_bytes(path.read_bytes()[:keep] + os.urandom(path.stat().st_size - keep))
     damaged = path.read_bytes()
     service.start().wait_good(a, b).wait_warning("the store was corrupt")
     assert [aside.read_bytes() for aside in service.state.glob("*.corrupt-*")] == [damaged]
     assert service.act(b, "drain").status == 200
+
+
+def test_a_store_that_is_locked_at_the_start_is_obeyed_once_it_is_free(balance, make_server, hold):
+    a, b, c = (make_server(name) for name in "abc")
+    service = balance(a, b)
+    service.set_servers(a, c)
+    service.act(a, "drain", reason="kernel", force=True)
+    service.stop()
+    with closing(sqlite3.connect(service.state / "lbservice.db")) as db:
+        db.execute("BEGIN EXCLUSIVE")
+        service.start().wait_warning("Saved drains and lists apply once it can be read")
+        assert hold(service)[0].server and service.act(a, "undrain").status == 503
+        for path in (f"servers/{a}/history", "history", "incidents"):
+            assert service.request("GET", f"/api/pools/api/{path}").status == 503
+        assert service.request("GET", "/api/events", headers={"Last-Event-ID": "1"}).status == 503
+        page = service.request("GET", "/pools/api")
+        assert page.status == 200 and "The history cannot be read" in page.text
+        assert "show only this run" in page.text
+    service.wait_listed(a, c)
+    assert service.server(a)["drain"]["reason"] == "kernel"
+    assert {client.server for client in hold(service, 3)} == {"c"}
+    service.wait(lambda: service.request("GET", "/api/pools/api/incidents").status == 200)
+
+
+def test_the_first_release_and_this_one_take_turns_on_a_store(make_service, make_server, tmp_path):
+    a, b = make_server("a"), make_server("b")
+    released = unpack_release(tmp_path / "released")
+    service = make_service({"servers": [a, b, "127.0.0.1:1"]}).start(env=released).wait_good(a, b)
+    service.wait_state("127.0.0.1:1", "FAILED")
+    service.act(a, "drain", reason="old")
+    service.stop()
+
+    service.start()
+    oldest = service.get("/api/pools/api/incidents")["incidents"][-1]
+    assert oldest["servers"] == ["127.0.0.1:1"] and oldest["ended"] and "lost" not in oldest["summary"]
+    assert service.act(b, "drain", reason="new", force=True).json["drain"]["forced"]
+    assert service.restart().server(b)["drain"]["forced"]
+    service.stop()
+
+    service.start(env=released)
+    assert [service.server(s)["drain"]["reason"] for s in (a, b)] == ["old", "new"]
+    assert service.history(b, "drain") and service.request("GET", f"/pools/api/servers/{b}").status == 200
+    assert not any("store" in warning for warning in service.pool()["warnings"])
+
+
+def test_starts_stops_and_a_crash_are_recorded_when_they_happened(balance, make_server):
+    a, b = make_server("a"), make_server("b")
+    service = balance(a, b)
+    service.settings["pools"]["api"]["servers"] = [a]
+    service.restart()
+    written = time.time()
+    service.wait(lambda: time.time() > written + 3)
+    killed = time.time()
+    service.restart(signal.SIGKILL)
+
+    def story(events):
+        return [event for event in events[::-1] if event["kind"] != "transition"]
+
+    assert [e["kind"] for e in story(service.history(a))] == ["added", "stop", "start", "stop", "start"]
+    assert [e["kind"] for e in story(service.history(b))] == ["added", "stop", "removed"]
+    clean, crash = story(service.get("/api/pools/api/history?kind=stop")["events"])
+    assert "stopped" in clean["reason"] and "killed" in crash["reason"]
+    assert abs(datetime.fromisoformat(crash["time"]).timestamp() - killed) < 2
 
 
 def test_a_store_from_a_newer_version_is_left_untouched(balance, make_server, hold):
