@@ -9,7 +9,7 @@ demo: .venv/.base
 # Most tests wait on real timers, so they share the cores. API servers would starve them, and run afterwards.
 test: .venv/.test
 	$(BIN)/pytest -q -n 4 -m "not cluster"
-	$(BIN)/pytest -q -m cluster
+	$(BIN)/pytest -q -m cluster -n 2 --dist loadfile
 
 # A real kubelet in a virtual machine. Needs root and `.ci/install-tools node`, and takes many minutes.
 test-node: .venv/.test
@@ -47,6 +47,7 @@ soak: .venv/.test
 
 screenshot: .venv/.test
 	$(BIN)/python -m tests.browser.screenshots docs
+	$(BIN)/python -m tests.support.fleet_scenes docs
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "lbservice needs Python 3.11 or newer; name one with make PYTHON=...")'

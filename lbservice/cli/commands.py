@@ -36,6 +36,7 @@ COMMANDS = {
     "set-default": Command("remote", "set or clear the server that a pool falls back on", "--none"),
     "login": Command("remote", "print a link that logs a browser in, once", "--state-dir state"),
     "reload": Command("remote", "make the service read its file again", "--state-dir state"),
+    "dashboard": Command("fleet", "serve the fleet page on this machine", "--fleet --listen 127.0.0.1:7447"),
     "run": Command(
         "service", "run the service in the foreground, with no pid file", "--config lbservice.toml"
     ),
@@ -52,7 +53,7 @@ COMMANDS = {
 }
 # These take the service's own flags, which Twisted parses.
 WITH_SERVICE_FLAGS = ("run", "check-config", "doctor")
-_WITHOUT_CLIENT = (*WITH_SERVICE_FLAGS, "demo", "completion")
+_WITHOUT_CLIENT = (*WITH_SERVICE_FLAGS, "dashboard", "demo", "completion")
 _EXIT_CODES = (
     "exit codes:\n  0 done, 1 refused or failed, 2 bad usage, 3 unreachable, 4 --wait ran out of time"
 )
