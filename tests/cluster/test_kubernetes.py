@@ -13,8 +13,36 @@ from tests.support.servers import Repeating
 pytestmark = pytest.mark.cluster
 
 
-def test_kubectl_works_through_a_graceful_restart_and_a_kill(cluster, make_service):
-    servers = {str(server): server for server in cluster.api_servers(*HOSTS[:2])}
+@pytest.fixture(scope="module")
+def cluster(shared_cluster):
+    return shared_cluster
+
+
+@pytest.fixture(scope="module")
+def started_pair(cluster):
+    return cluster.api_servers(*HOSTS[:2])
+
+
+@pytest.fixture
+def pair(cluster, started_pair):
+    """Two running API servers, whatever an earlier test did to them."""
+    cluster.wait_ready(*[server.start() for server in started_pair if server.process.poll() is not None])
+    return started_pair
+
+
+def test_it_carries_traffic_before_its_kubeconfig_exists(cluster, pair, make_service):
+    server = pair[0]
+    service = make_service({"servers": [server], "kubeconfig": cluster.folder / "late.conf"}).start()
+    service.wait_warning("using tcp checks until it does")
+    assert cluster.kubectl(service.listen, "get", "--raw", "/readyz") == "ok"
+    cluster.kubeconfig("late.conf", service.listen, cluster.kubelet)
+    service.wait(lambda: service.server(server)["source"] == "kubernetes discovery")
+    service.wait(lambda: service.server(server)["last_check"]["detail"] == "HTTP 200")
+    assert service.pool()["warnings"] == []
+
+
+def test_kubectl_works_through_a_graceful_restart_and_a_kill(cluster, pair, make_service):
+    servers = {str(server): server for server in pair}
     service = make_service({"servers": list(servers), "check": {"ca": cluster.pki.ca}}).start()
     service.wait_good(*servers)
     failures = []
@@ -65,8 +93,8 @@ def forward_to(address):
     return serve
 
 
-def test_discovery_follows_the_cluster_and_finds_it_again(cluster, make_service, raw_server):
-    first, second = cluster.api_servers(*HOSTS[:2])
+def test_discovery_follows_the_cluster_and_finds_it_again(cluster, pair, make_service, raw_server):
+    first, second = pair
     join = raw_server(forward_to(first.address))
     kubeconfig = cluster.kubeconfig("kubelet.conf", join, cluster.kubelet)
     node = make_service()
@@ -113,14 +141,3 @@ def test_discovery_follows_the_cluster_and_finds_it_again(cluster, make_service,
     for service in (node, watcher):
         service.wait_good(first, timeout=60)
         assert cluster.kubectl(service.listen, "get", "--raw", "/readyz") == "ok"
-
-
-def test_it_carries_traffic_before_its_kubeconfig_exists(cluster, make_service):
-    (server,) = cluster.api_servers(HOSTS[0])
-    service = make_service({"servers": [server], "kubeconfig": cluster.folder / "kubelet.conf"}).start()
-    service.wait_warning("using tcp checks until it does")
-    assert cluster.kubectl(service.listen, "get", "--raw", "/readyz") == "ok"
-    cluster.kubeconfig("kubelet.conf", service.listen, cluster.kubelet)
-    service.wait(lambda: service.server(server)["source"] == "kubernetes discovery")
-    service.wait(lambda: service.server(server)["last_check"]["detail"] == "HTTP 200")
-    assert service.pool()["warnings"] == []
