@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from twisted.application.service import Service
 from twisted.internet.defer import Deferred
@@ -27,12 +27,15 @@ from lbservice.base.errors import UserError
 from lbservice.base.log import Log
 from lbservice.config.configuration import Configuration
 from lbservice.config.flags import Flags
-from lbservice.proxy.ports import Ports
+from lbservice.handover.parcel import discard_if_unusable
 from lbservice.reporting.log_output import open_output, write_to
 from lbservice.reporting.log_writer import LogWriter
 from lbservice.service.balancer import Balancer
+from lbservice.service.handover_in import Arrival
+from lbservice.service.handover_out import Departure, bind_handover_socket
 from lbservice.service.process_login import Login, with_token
-from lbservice.service.systemd import Notifier, inherited_sockets
+from lbservice.service.process_pid import PidFile
+from lbservice.service.systemd import Notifier, Passed, passed_by_systemd
 from lbservice.store.folder import StateFolder
 
 if TYPE_CHECKING:
@@ -54,16 +57,29 @@ class Options(Flags):
         try:
             super().parseOptions(options)
         except UserError as error:
-            sys.exit(f"lbservice: {error}")
+            _give_up(error)
+        self.pid_file = PidFile(self.parent or {})
+        if self["take-over"]:
+            self.pid_file.hide()
 
 
 def makeService(options: Options) -> Service:
     # SIGHUP would kill a process that is still starting, and so about to read the file anyway.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    # A restart must wait until this process has something to hand over again.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
     try:
-        return LoadBalancerService(options)
+        return LoadBalancerService(options, passed_by_systemd())
     except UserError as error:
-        sys.exit(f"lbservice: {error}")
+        _give_up(error)
+
+
+def _give_up(error: UserError) -> NoReturn:
+    with suppress(UserError):
+        if parcel := passed_by_systemd().parcel:
+            discard_if_unusable(parcel)
+    # A UsageError would bury the message under twistd's whole help.
+    sys.exit(f"lbservice: {error}")
 
 
 def _future_owner(runner: Mapping[str, Any]) -> tuple[int, int] | None:
@@ -98,26 +114,29 @@ def _load_sites() -> "tuple[type[AdminSite], type[MonitorSite], Renderer]":
 
 
 class LoadBalancerService(Service):
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, passed: Passed) -> None:
         # The options of twistd or twist.
         runner: Any = options.parent or {}
         self._source = options.source()
         configuration = Configuration.read(self._source)
         settings, admin = configuration.settings, configuration.settings.admin
+        self._pid_file, self._had_parcel = options.pid_file, passed.parcel is not None
         self._sites: list[AdminSite | MonitorSite] = []
-        if runner.get("uid") is not None or runner.get("chroot"):
-            # Python's own files may be out of reach afterwards.
+        if options["take-over"] or runner.get("uid") is not None or runner.get("chroot"):
+            # Later, it would compete with the inherited traffic, or find Python's own files out of reach.
             _load_sites()
             for encoding in ("idna", "punycode", "unicode_escape", "utf-8-sig", "utf-16", "latin-1", "ascii"):
                 codecs.lookup(encoding)
         self._folder = StateFolder(settings.state_dir, _future_owner(runner))
-        self._folder.claim()
-        ports = self._ports = Ports(inherited_sockets())
+        self._arrival = Arrival(settings, self._folder, passed, options["take-over"])
+        predecessor, ports = self._arrival.predecessor, self._arrival.ports
+        self._pid_file.open(predecessor.offer.pid if predecessor else None)
         ports.bind_new(settings.pools)
         self._login = Login(self._folder, admin, ports.bind_site(admin.listen, admin.listen_label, "admin"))
         if settings.monitor:
             ports.bind_site(settings.monitor, settings.monitor_label, "monitor")
         self._configuration = with_token(configuration, self._login.own_token(admin))
+        self._handover_socket = predecessor.socket if predecessor else bind_handover_socket(self._folder)
         if "fileLogObserverFactory" in runner:
             self._log_writer = LogWriter(settings.log, write_to(runner["logFile"]))
             runner["fileLogObserverFactory"] = lambda _: self._log_writer
@@ -136,23 +155,39 @@ class LoadBalancerService(Service):
         make_monotonic(reactor)
         self._log_writer.start()
         self._notifier = Notifier(reactor)
-        self._balancer = Balancer(
-            reactor,
-            self._source,
-            self._configuration,
-            self._ports,
-            self._folder,
-            self._login,
-            self._log_writer,
-        )
-        self._balancer.start()
+        self._start_balancer(reactor)
+        self._pid_file.write()
+        if self._arrival.predecessor is not None:
+            self._arrival.predecessor.hang_up()
+        if self._had_parcel:
+            self._notifier.forget_parcel()
+        self._departure = Departure(self._balancer, self._notifier, self._handover_socket, self._exit_at_once)
         admin = self._configuration.settings.admin
         self._login.write_contact(admin)
         _log.info(self._login.describe(admin))
         signal.signal(signal.SIGHUP, lambda *_: reactor.callFromThread(self._balancer.reload_on_signal))
+        signal.signal(signal.SIGUSR2, lambda *_: reactor.callFromThread(self._departure.park))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
         reactor.callWhenRunning(_ignore_repeated_stop_signals)
         reactor.callWhenRunning(self._notifier.ready)
         reactor.callLater(_ADMIN_DELAY, lambda: Deferred.fromCoroutine(self._start_sites()))
+
+    def _start_balancer(self, reactor: Reactor) -> None:
+        try:
+            self._arrival.prepare()
+            self._balancer = Balancer(
+                reactor,
+                self._source,
+                self._configuration,
+                self._arrival.ports,
+                self._folder,
+                self._login,
+                self._log_writer,
+            )
+            self._arrival.start(self._balancer)
+        except UserError as error:
+            _log.error(str(error))
+            self._exit_at_once(1)
 
     async def _start_sites(self) -> None:
         """Their clients wait in the backlog until they have loaded."""
@@ -174,6 +209,12 @@ class LoadBalancerService(Service):
         self._sites.append(site)
         self._balancer.ports.serve_site(name, self._balancer.shared.reactor, site.factory)
 
+    def _exit_at_once(self, status: int = 0) -> NoReturn:
+        """Another process has our sockets and our store, so none of the usual cleaning up may run."""
+        self._pid_file.remove_if_ours()
+        self._log_writer.flush(timeout=1.0)
+        os._exit(status)
+
     def stopService(self) -> Deferred[None]:
         super().stopService()  # type: ignore[no-untyped-call]
         last_resort = threading.Timer(
@@ -186,6 +227,7 @@ class LoadBalancerService(Service):
 
     async def _stop(self) -> None:
         self._notifier.stopping()
+        self._departure.stop()
         _log.info("Stopping")
         try:
             await self._balancer.stop()

@@ -37,6 +37,8 @@ Type a command and a server (1, 2, 3, default, or all for the first three):
   fail 1      answer /readyz with 500
   shutdown 1  announce a shutdown, and go on serving
   revive 1    make it well again
+Or a command alone:
+  restart     replace the balancer's process, and keep every connection
   status, login, help, quit"""
 
 _FAULTS: dict[str, Callable[[ToyServer], None]] = {
@@ -72,6 +74,34 @@ class DemoClients:
                 time.sleep(0.3)
 
 
+class DemoService:
+    def __init__(self, flags: list[str]) -> None:
+        self._command = [sys.executable, "-m", "lbservice", "run", "--take-over", *flags]
+        self._launched: list[subprocess.Popen[bytes]] = []
+        self.process = self._launch()
+
+    def restart(self) -> None:
+        old, self.process = self.process, self._launch()
+        while old.poll() is None:
+            if self.process.poll() is not None:
+                self.process = old
+                raise Unreachable("the new process did not take over; see its messages above")
+            time.sleep(0.05)
+        say(f"restart: process {self.process.pid} has replaced process {old.pid}")
+
+    def close(self) -> None:
+        # Two, if the demo ends in the middle of a restart.
+        for process in self._launched:
+            process.terminate()
+            process.wait()
+
+    def _launch(self) -> subprocess.Popen[bytes]:
+        self._launched.append(
+            subprocess.Popen(self._command, stdin=subprocess.DEVNULL, start_new_session=True)
+        )
+        return self._launched[-1]
+
+
 def _usual_or_free_port(address: Address) -> str:
     with suppress(OSError), socket.create_server(address):
         return str(address)
@@ -90,7 +120,9 @@ def _wait_for_service(service: subprocess.Popen[bytes], state: Path) -> tuple[Cl
     raise Unreachable("the service did not start; see its messages above")
 
 
-def _obey_commands(servers: dict[str, ToyServer], client: Client, clients: DemoClients) -> None:
+def _obey_commands(
+    servers: dict[str, ToyServer], service: DemoService, client: Client, clients: DemoClients
+) -> None:
     for line in sys.stdin:
         verb, *names = line.lower().split() or ["status"]
         names = ["1", "2", "3"] if names == ["all"] else names
@@ -100,6 +132,9 @@ def _obey_commands(servers: dict[str, ToyServer], client: Client, clients: DemoC
             if verb == "status":
                 show_pools(client.call("GET", "/api/pools")["pools"])
                 say("  Clients so far: " + ", ".join(f"{k}: {n}" for k, n in sorted(clients.answers.items())))
+            elif verb == "restart" and not names:
+                service.restart()
+                say(f"The dashboard needs a new login: {client.call('POST', '/api/login-link')['url']}")
             elif verb == "login":
                 say(client.call("POST", "/api/login-link")["url"])
             elif verb in _FAULTS and names and set(names) <= set(servers):
@@ -135,20 +170,14 @@ def demo(arguments: Namespace) -> int:
             f"--listen={_usual_or_free_port(DEFAULT_LISTEN)}",
             f"--admin={_usual_or_free_port(DEFAULT_ADMIN)}",
         ]
-        command = [sys.executable, "-m", "lbservice", "run", *flags]
-        with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True) as service:
-            try:
-                client, listen = _wait_for_service(service, state)
-                clients = DemoClients(listen, trust)
-                print()
-                for server in servers.values():
-                    say(f"{server.name} is {server.address}")
-                link = client.call("POST", "/api/login-link")["url"]
-                say(f"Open the dashboard (this link logs in, once): {link}")
-                print(f"\n{_HELP}\n", flush=True)
-                _obey_commands(servers, client, clients)
-            except KeyboardInterrupt:
-                pass
-            finally:
-                service.terminate()
+        with closing(DemoService(flags)) as service, suppress(KeyboardInterrupt):
+            client, listen = _wait_for_service(service.process, state)
+            clients = DemoClients(listen, trust)
+            print()
+            for server in servers.values():
+                say(f"{server.name} is {server.address}")
+            link = client.call("POST", "/api/login-link")["url"]
+            say(f"Open the dashboard (this link logs in, once): {link}")
+            print(f"\n{_HELP}\n", flush=True)
+            _obey_commands(servers, service, client, clients)
     return Exit.DONE

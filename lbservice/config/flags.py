@@ -79,6 +79,7 @@ class Flags(usage.Options):
     optFlags = (
         ("insecure", None, "Do not verify servers' certificates in checks."),
         ("fleet", None, "Follow fleet-wide drains."),
+        ("take-over", None, "Replace the process that uses the state folder, and keep its connections."),
         ("log-connections", None, "Log a line as each connection ends."),
     )
 

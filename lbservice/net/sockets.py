@@ -1,5 +1,6 @@
 """Socket options, and what socket errors say about a server."""
 
+import ctypes
 import errno
 import socket
 import struct
@@ -31,6 +32,9 @@ def _keepalive_options(timeout: float) -> list[tuple[int, int, int]]:
 CLIENT_OPTIONS = [NO_DELAY, *_keepalive_options(USUAL_DEAD_PEER_TIMEOUT)]
 
 _NO_LINGER = struct.pack("ii", 1, 0)
+_USUAL_LINGER = struct.pack("ii", 0, 0)
+_LIBC = ctypes.CDLL(None)
+_NO_ADDRESS = bytes(16)
 _OUR_FAULT = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.ENOSPC}
 _DEAD_PEER = {errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN}
 
@@ -41,6 +45,16 @@ def reset(sock: Socket) -> None:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
     with suppress(OSError):
         sock.close()
+
+
+def reset_on_close(sock: Socket, wanted: bool = True) -> None:
+    """While this is on, even a SIGKILL of this process ends the connection in a reset."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER if wanted else _USUAL_LINGER)
+
+
+def disconnect(sock: Socket) -> None:
+    """Reset it even if another process has it open. On Linux, connecting to AF_UNSPEC does that."""
+    _LIBC.connect(sock.fileno(), _NO_ADDRESS, len(_NO_ADDRESS))
 
 
 def keep_alive(sock: Socket, timeout: float) -> None:

@@ -10,6 +10,7 @@ from lbservice.net.sockets import Socket, fault_of, reset
 from lbservice.proxy.handshake_race import CLOSED_WITHOUT_A_BYTE, HandshakeRace
 from lbservice.proxy.hello import HANDSHAKE_RECORD
 from lbservice.proxy.opening import Opening
+from lbservice.proxy.race import Race
 from lbservice.proxy.relay import Ending, Flow, Stream
 from lbservice.registry.events import Kind, Tally
 
@@ -130,6 +131,13 @@ class Connection:
         if race := self._enter_race(hello):
             reset(self.server_sock)
             race.start_without(self.server, None)
+
+    def race_again(self, hello: bytes) -> None:
+        """For a client that was handed over in the middle of a race, with what had been read from it."""
+        context = self.factory.context
+        race = HandshakeRace(context, self, hello, self._header()) if hello else Race(context, self)
+        self.factory.races[self] = race
+        race.start()
 
     def _enter_race(self, hello: bytes) -> HandshakeRace | None:
         factory = self.factory

@@ -9,10 +9,10 @@ from twisted.internet.protocol import ServerFactory
 
 from lbservice.base.address import Address
 from lbservice.base.clock import Alarm
-from lbservice.net.sockets import reset
+from lbservice.net.sockets import Socket, reset, reset_on_close
 from lbservice.proxy.connection import Connection, Traffic
 from lbservice.proxy.race import Race, RaceContext
-from lbservice.proxy.relay import Relay, Stream
+from lbservice.proxy.relay import Relay, Stream, TransferableRelay
 from lbservice.proxy.upkeep import Limits, Upkeep
 from lbservice.registry.events import Kind, Tally
 
@@ -28,6 +28,9 @@ class ProxyFactory(ServerFactory):
     def __init__(self, context: RaceContext, relay: Relay, on_refusal: Callable[[str], None]) -> None:
         self.context = context
         self.relay = relay
+        self.transferable = relay if isinstance(relay, TransferableRelay) else None
+        # While a handover is under way, every socket is guarded from the start.
+        self.handovers = 0
         self.limits = Limits()
         self.races: dict[Connection, Race] = {}
         self.traffic: dict[Address, Traffic] = {}
@@ -36,7 +39,7 @@ class ProxyFactory(ServerFactory):
         self.refused: Counter[str] = Counter()
         self.on_end: Callable[[Connection, str], None] | None = None
         self._on_refusal = on_refusal
-        self._upkeep = Upkeep(context, self.traffic, self._close_unordered)
+        self._upkeep = Upkeep(context, self.traffic, self.close_unordered)
         self.young = self._upkeep.young
         self._doomed: deque[Stream] = deque()
         self._reset_alarm = Alarm(context.clock, self._reset_some)
@@ -78,12 +81,23 @@ class ProxyFactory(ServerFactory):
             connection.lost(None)
         for traffic in self.traffic.values():
             for connection in list(traffic.connections.values()):
-                self._close_unordered(connection, "stop", detail)
+                self.close_unordered(connection, "stop", detail)
+        self.finish_closings()
+        self._upkeep.stop()
+
+    def finish_closings(self) -> None:
+        """Do now the resets, and the counting, that were put off."""
         while self._doomed:
             self._reset_some()
-        self.context.tallies.report()
-        self._upkeep.stop()
         self._reset_alarm.clear()
+        self.context.tallies.report()
+
+    def guard(self, *socks: Socket) -> None:
+        """Have them reset if this process dies. It costs system calls, so short connections go without."""
+        if self.transferable is not None:
+            for sock in socks:
+                reset_on_close(sock)
+                self.transferable.guarded.add(sock.fileno())
 
     # For connections
 
@@ -96,11 +110,18 @@ class ProxyFactory(ServerFactory):
         else:
             self.clients += 1
             descriptors.free -= 2
+            if self.handovers:
+                self.guard(connection.sock)
             race = self.races[connection] = Race(self.context, connection)
             race.start()
             return
         reset(connection.sock)
         self.count_refusal("limit", cause)
+
+    def hold(self) -> None:
+        """Count a client that was handed over, which no limit turns away."""
+        self.clients += 1
+        self.context.descriptors.free -= 2
 
     def release(self) -> None:
         self.clients -= 1
@@ -114,6 +135,8 @@ class ProxyFactory(ServerFactory):
         if not self.young:
             self._upkeep.young_alarm.set_once(0.5)
         self.young[connection] = None
+        if self.handovers:
+            self.guard(connection.server_sock)
         return traffic
 
     def unplace(self, connection: Connection) -> None:
@@ -126,7 +149,7 @@ class ProxyFactory(ServerFactory):
         self.context.tallies.add(Tally(Kind.REFUSED, None, kind, cause))
         self._on_refusal(cause)
 
-    def _close_unordered(self, connection: Connection, reason: str, detail: str) -> None:
+    def close_unordered(self, connection: Connection, reason: str, detail: str) -> None:
         self.context.tallies.add(Tally(Kind.CLOSED, connection.server, reason, detail))
         self._condemn(connection, reason)
 

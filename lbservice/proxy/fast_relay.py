@@ -19,9 +19,10 @@ from twisted.logger import Logger
 
 from lbservice.base.clock import Reactor
 from lbservice.net.poller import Watch
-from lbservice.net.sockets import Socket, reset
+from lbservice.net.sockets import Socket, disconnect, reset, reset_on_close
 from lbservice.proxy.pipes import PIPE_SIZE, Pipe, Pipes
-from lbservice.proxy.relay import Ending, Flow
+from lbservice.proxy.relay import Ending, Flow, Stream
+from lbservice.proxy.transfer_records import ExportedEnd
 
 CHUNK = 64 * 1024
 _BATCH = 128
@@ -112,6 +113,7 @@ class FastRelay:
         # Those that are being read, with nothing held and no splice: all that the inner loop handles.
         self._plain: dict[int, _End] = {}
         self._watchers: dict[int, Callable[[], None]] = {}
+        self.guarded: set[int] = set()
         self._pipes = Pipes()
         self._watch = Watch(self._epoll.fileno(), self._run)
         reactor.addReader(self._watch)
@@ -146,6 +148,25 @@ class FastRelay:
         self._ends[near.fd] = self._plain[near.fd] = near
         self._ends[far.fd] = self._plain[far.fd] = far
         return near
+
+    def export(self, stream: Stream) -> tuple[ExportedEnd, ExportedEnd]:
+        assert isinstance(stream, _End)
+        return self._export(stream), self._export(stream.peer)
+
+    def _export(self, end: _End) -> ExportedEnd:
+        if end.pipe is not None:
+            end.held = memoryview(os.read(end.pipe.read, end.piped))
+            self._pipes.give_back_empty(end.pipe)
+            end.pipe, end.piped = None, 0
+        return ExportedEnd(end.fd, end.received, end.last, end.at_eof, bytes(end.held or b""))
+
+    def resume(self, stream: Stream, client: ExportedEnd, server: ExportedEnd) -> None:
+        assert isinstance(stream, _End)
+        for end, exported in ((stream, client), (stream.peer, server)):
+            end.received, end.last = exported.received, exported.last_active
+            if exported.at_eof or exported.unsent:
+                end.at_eof, end.held = exported.at_eof, memoryview(exported.unsent) or None
+                self._update(end)
 
     def _run(self) -> None:
         if self._epoll.closed:
@@ -314,15 +335,29 @@ class FastRelay:
                 self._count(end, os.write(end.peer.fd, data), end.last)
         self.close(end, Ending.of(error, end.is_client))
 
+    def _end_guarded(self, end: _End, cleanly: bool) -> None:
+        self.guarded.remove(end.fd)
+        # Epoll forgets a socket only when its last holder closes it.
+        self._epoll.unregister(end.fd)
+        if cleanly:
+            reset_on_close(end.sock, False)
+            with suppress(OSError):
+                end.sock.shutdown(_SHUT_WR)
+        else:
+            disconnect(end.sock)
+
     def close(self, end: _End, ending: Ending | None) -> None:
+        cleanly = ending is Ending.FINISHED or ending is Ending.SERVER_FINISHED
         for side in (end, end.peer):
             del self._ends[side.fd]
             self._plain.pop(side.fd, None)
+            if side.fd in self.guarded:
+                self._end_guarded(side, cleanly)
             side.fd, side.held = -1, None
             if side.pipe is not None:
                 self._pipes.destroy(side.pipe)
                 side.pipe = None
-            if ending is Ending.FINISHED or ending is Ending.SERVER_FINISHED:
+            if cleanly:
                 side.sock.close()
             else:
                 reset(side.sock)

@@ -24,11 +24,13 @@ _FIXES = {
 }
 
 
-def bind(address: Address, setting: str, freebind: bool = False) -> socket.socket:
+def bind(address: Address, setting: str, freebind: bool = False, shared: bool = False) -> socket.socket:
+    """With ``shared``, it may overlap other sockets that have SO_REUSEPORT."""
     sock = None
     try:
         sock = socket.socket(family_of(address.host))
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
         if sock.family == socket.AF_INET6:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
         if freebind and sys.platform == "linux":

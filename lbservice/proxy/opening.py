@@ -13,6 +13,7 @@ from lbservice.net.sockets import Socket, reset
 from lbservice.proxy.hello import LONGEST_HELLO, HelloReader, Verdict
 from lbservice.proxy.race import RaceContext
 from lbservice.proxy.relay import Ending, Flow
+from lbservice.proxy.transfer_records import ExportedOpening
 
 # A server may close before the client's hello has arrived. The client is given this long to send it.
 _WAIT_FOR_HELLO = 1.0
@@ -88,6 +89,18 @@ class Opening:
         self.disown()
         reset(self._owner.server_sock)
         reset(self._owner.sock)
+
+    def export(self) -> ExportedOpening:
+        data = bytes(self._reader.data) if self._reader else b""
+        return ExportedOpening(data, self._server_end not in (None, Ending.SERVER_FINISHED))
+
+    def resume(self, exported: ExportedOpening) -> None:
+        self._reader = HelloReader()
+        if self._reader.feed(exported.data) is Verdict.HELLO:
+            self.hello = exported.data
+            self._wait(RACE_DELAY)
+        if exported.server_failed:
+            self._note_server_end(Ending.SERVER_RESET)
 
     def read_client(self) -> None:
         client, sent = self._owner.sock, self.bytes_from_client

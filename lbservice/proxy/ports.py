@@ -1,7 +1,8 @@
 """The listening ports: the pools', which a reload may add, remove or move, and the web sites'."""
 
 import socket
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from lbservice.net.poller import Poller
 from lbservice.net.sockets import Socket
 from lbservice.proxy.factory import ProxyFactory
 from lbservice.proxy.listener import Listener, bind, bound_address, listen_with_transports, prepare
+from lbservice.proxy.transfer_records import ExportedPort
 
 
 class _Key(NamedTuple):
@@ -54,6 +56,19 @@ class Ports:
             prepare(sock)
             self._ports[_key(bound_address(sock), "")] = _Port(sock, from_systemd=True)
 
+    # Handover
+
+    def export(self) -> list[ExportedPort]:
+        ports = self._ports | {key: self._sites[site] for site, key in self._site_keys.items()}
+        return [ExportedPort(port.sock.fileno(), *key, port.from_systemd) for key, port in ports.items()]
+
+    def adopt(self, exported: ExportedPort, sock: socket.socket) -> None:
+        """Call it before binding. If the settings have no use for the port, ``keep_only`` closes it."""
+        sock.setblocking(False)
+        port = _Port(sock, from_systemd=exported.from_systemd)
+        if self._ports.setdefault(_Key(exported.address, exported.owner), port) is not port:
+            sock.close()
+
     # The pools
 
     @property
@@ -70,7 +85,7 @@ class Ports:
             for pool in pools.values():
                 for address in pool.listen:
                     if (key := _key(address, pool.name)) not in self._ports:
-                        bound[key] = _Port(bind(address, pool.label("listen"), pool.freebind))
+                        bound[key] = self._bind(address, pool.label("listen"), pool.freebind)
         except BadInput:
             for port in bound.values():
                 port.sock.close()
@@ -101,7 +116,7 @@ class Ports:
     def bind_site(self, address: Address, setting: str, site: str) -> Address:
         """Returns the address with its real port. Clients wait in the backlog until ``serve_site``."""
         key = self._site_keys[site] = _key(address, f"{site} site")
-        self._sites[site] = self._ports.pop(key) if key in self._ports else _Port(bind(address, setting))
+        self._sites[site] = self._ports.pop(key) if key in self._ports else self._bind(address, setting)
         return bound_address(self._sites[site].sock)
 
     def serve_site(self, site: str, reactor: Reactor, factory: Any) -> None:
@@ -113,10 +128,35 @@ class Ports:
         for port in self._sites.values():
             port.stop_accepting()
 
+    @contextmanager
+    def sites_paused(self) -> Iterator[None]:
+        self.stop_sites()
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            self._resume_sites()
+
     def _resume_sites(self) -> None:
         if not self._pauses:
             for site, start in self._start_site.items():
                 self._sites[site].listener = self._sites[site].listener or start()
+
+    def _bind(self, address: Address, setting: str, freebind: bool = False) -> _Port:
+        """A port that was handed over cannot make way while the old process uses it, so the two overlap."""
+        in_the_way = [
+            port.sock
+            for key, port in self._ports.items()
+            if overlap(key.address, address) and not port.from_systemd
+        ]
+        for sock in in_the_way:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
+        try:
+            in_the_way.append(bound := bind(address, setting, freebind, shared=bool(in_the_way)))
+        finally:
+            for sock in in_the_way:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, False)
+        return _Port(bound)
 
     def _close(self, keys: Iterable[_Key]) -> None:
         for key in keys:

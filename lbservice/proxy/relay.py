@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from enum import Enum
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from lbservice.net.sockets import Socket, means_dead_peer
+from lbservice.proxy.transfer_records import ExportedEnd
 
 
 class Ending(Enum):
@@ -64,3 +65,18 @@ class Relay(Protocol):
         A half-close is passed on as one, and a reset as a reset. After an OSError the caller still owns them.
         ``sent`` counts the client's bytes that the server has had already.
         """
+
+
+@runtime_checkable
+class TransferableRelay(Protocol):
+    """A relay whose streams can be handed to another process."""
+
+    # Descriptors that may be set to reset on closing, and that another process may hold too. The relay ends
+    # their connections explicitly, where closing would not do.
+    guarded: set[int]
+
+    def export(self, stream: Stream) -> tuple[ExportedEnd, ExportedEnd]:
+        """The client's end and the server's. The stream can carry on."""
+
+    def resume(self, stream: Stream, client: ExportedEnd, server: ExportedEnd) -> None:
+        """Puts a stream that was just joined where an exported one left off."""

@@ -21,6 +21,7 @@ from lbservice.registry.rules import Rules
 from lbservice.registry.server import Drain, Server
 from lbservice.registry.stampede import StampedeGuard
 from lbservice.registry.states import ACTIVE, PREFERRED, Status, Trigger
+from lbservice.registry.transfer import ExportedRegistry, Parts, export_parts, restore_parts
 
 T = TypeVar("T")
 
@@ -128,6 +129,20 @@ class Registry:
     ) -> None:
         self._failback.start(address, over, now, actor, phase)
         self._after_news(now)
+
+    # Handover
+
+    def export(self) -> ExportedRegistry:
+        """Encode it at once, since it shares the servers' records."""
+        return export_parts(self._parts(), self.status, self.status_since)
+
+    def restore(self, exported: ExportedRegistry) -> None:
+        """For a new registry. It decides nothing until it is given its rules and its members."""
+        restore_parts(self._parts(), exported)
+        self.status, self.status_since = exported.status, exported.status_since
+
+    def _parts(self) -> Parts:
+        return Parts(self._roster, self.drains, self._placement, self._failback, self.guard, self._returns)
 
     # Checks
 

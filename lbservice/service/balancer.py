@@ -5,7 +5,6 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
 from twisted.internet.defer import Deferred, DeferredLock
 
@@ -113,15 +112,16 @@ class Balancer:
                 f"there is no pool {quoted(name)}; the pools are {', '.join(self.pools)}"
             ) from None
 
-    def start(self) -> None:
+    def start(self, remark: str = "") -> None:
+        """``remark`` goes in the history, with the start of each pool."""
         self.shared.stalls.start()
-        self._configure_pools()
+        self._configure_pools(remark)
         self.ports.keep_only(self.configuration.settings.pools)
         for warning in self.warnings:
             if warning not in self.shared.store.warnings:
                 _log.warning(warning)
 
-    async def reload(self, actor: str) -> Any:
+    async def reload(self, actor: str) -> bool:
         """Applies the whole file or none of it, and says whether anything changed. Do not cancel it."""
         async with self._reload_lock:
             self._signalled, before = False, self.configuration
@@ -233,10 +233,13 @@ class Balancer:
             pool.stop("a reload removed its pool")
             pool.log.info(f"Stopped load balancer {pool.name}")
 
-    def _configure_pools(self) -> None:
+    def _configure_pools(self, remark: str = "") -> None:
         settings = self.configuration.settings
         self._log_writer.settings = settings.log
-        self.pools = {name: self.pools.get(name) or Pool(self.shared, name) for name in settings.pools}
+        self.pools = {
+            name: self.pools.get(name) or Pool(self.shared, name, start_detail=remark)
+            for name in settings.pools
+        }
         for name, pool in self.pools.items():
             wanted = settings.pools[name]
             pool.configure(wanted, self.configuration.credentials[name], self.ports.addresses_of(wanted))

@@ -51,7 +51,7 @@ class StateFolder:
         except BlockingIOError:
             raise FolderInUse(
                 f"state_dir: another lbservice is using {self.path}",
-                "stop it, or choose another --state-dir",
+                "stop it, or choose another --state-dir, or replace it with --take-over",
             ) from None
         except OSError as error:
             self._folder_problem = f"the state folder {self.path} cannot be used: {describe_os_error(error)}"

@@ -134,12 +134,14 @@ def test_with_socket_activation_a_restart_refuses_no_client(relay, make_service,
     assert not clients.errors
 
 
-def test_it_serves_the_monitor_port_and_ignores_sockets_passed_to_another_process(make_service, make_server):
+def test_it_ignores_sockets_and_a_restart_signal_that_are_not_from_its_own_systemd(make_service, make_server):
     monitor = free_address()
     service = make_service({"servers": [make_server("a", tls=False)]})
     service.start(
         ["--config", service.config, "--monitor", monitor], env={"LISTEN_PID": "1", "LISTEN_FDS": "1"}
     )
+    service.process.send_signal(signal.SIGUSR2)
+    service.wait_log("SIGUSR2 is ignored")
     assert ask_once(service.listen) == "a" and Client(monitor).ask("/healthz")
 
 

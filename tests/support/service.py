@@ -22,6 +22,7 @@ QUICK = {"interval": 0.1, "timeout": 2}
 def environment(folder, **extra):
     """Cut off from the machine's own proxy, state and service manager."""
     unwanted = ("PROXY", "STATE_DIRECTORY", "NOTIFY_SOCKET", "KUBECONFIG", "PYTHONDONTWRITEBYTECODE")
+    unwanted += ("INVOCATION_ID",)
     kept = {key: value for key, value in os.environ.items() if not key.upper().endswith(unwanted)}
     return kept | {"XDG_STATE_HOME": str(folder / "xdg")} | extra
 
@@ -74,6 +75,7 @@ class Service:
         self.settings["admin"] = {"listen": self.admin, **top.get("admin", {})}
         self.settings.setdefault("pools", {"api": {"listen": self.listen, **(pool or {})}})
         self.process = None
+        self._launched = []
         self.trust = None
 
     def write_config(self):
@@ -89,10 +91,25 @@ class Service:
                 env=environment(self.folder, **(env or {})),
                 **{"stdout": log, "stderr": log, "stdin": subprocess.DEVNULL, **options},
             )
+        self._launched.append(self.process)
         return self
 
+    def launch_successor(self, **options):
+        """Returns the new process. ``process`` stays the old one."""
+        old = self.process
+        new = self.launch(["--config", self.config, "--take-over"], **options).process
+        self.process = old
+        return new
+
+    def take_over(self, **options):
+        old, self.process = self.process, self.launch_successor(**options)
+        self.wait(lambda: old.poll() is not None or self.process.poll(), "one of the two to exit", timeout=60)
+        return self.wait_up()
+
     def start(self, flags=None, **options):
-        self.launch(flags, **options)
+        return self.launch(flags, **options).wait_up()
+
+    def wait_up(self):
         self.wait(self._is_up, "the admin site", timeout=40)
         return self
 
@@ -102,6 +119,10 @@ class Service:
             return self.request("GET", "/healthz").status == 200
 
     def stop(self, how=signal.SIGTERM):
+        while self._launched:
+            if (other := self._launched.pop()) is not self.process:
+                other.kill()
+                other.wait()
         if self.process is not None and self.process.poll() is None:
             self.process.send_signal(how)
             self.process.send_signal(signal.SIGCONT)
@@ -214,6 +235,10 @@ class Service:
 
     def connect(self, timeout=15):
         return socket.create_connection(self.listen, timeout)
+
+    @property
+    def processes_running(self):
+        return sum(process.poll() is None for process in self._launched)
 
     def descriptors(self):
         return len(list(Path(f"/proc/{self.process.pid}/fd").iterdir()))

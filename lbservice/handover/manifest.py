@@ -1,0 +1,30 @@
+"""What a parcel says about itself. Releases read each other's, so a new field needs a default."""
+
+from msgspec import Struct
+
+from lbservice.proxy.transfer_records import ExportedPort, ExportedProxy
+from lbservice.registry.transfer import ExportedRegistry
+
+
+class ExportedPool(Struct):
+    registry: ExportedRegistry
+    proxy: ExportedProxy
+
+
+class Manifest(Struct):
+    release: str
+    ports: list[ExportedPort] = []
+    pools: dict[str, ExportedPool] = {}
+    store: bytes | None = None
+    # The descriptors' numbers, in the order in which they are sent. Packing fills it in.
+    order: list[int] = []
+
+    def descriptors(self) -> list[int]:
+        numbers = [port.fd for port in self.ports]
+        for pool in self.pools.values():
+            numbers += pool.proxy.descriptors()
+        return numbers
+
+    @property
+    def clients(self) -> int:
+        return sum(pool.proxy.clients for pool in self.pools.values())

@@ -1,0 +1,140 @@
+"""How a starting process comes by its state folder, its ports, and the connections of the one before it."""
+
+import gc
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lbservice.base.errors import Refused, UserError
+from lbservice.base.log import Log
+from lbservice.base.text import plural, span
+from lbservice.config.settings import Settings
+from lbservice.handover.parcel import BadParcel, Parcel, unpack
+from lbservice.handover.predecessor import Predecessor, find_predecessor
+from lbservice.proxy.capacity import raise_descriptor_limit
+from lbservice.proxy.ports import Ports
+from lbservice.reporting.build import VERSION
+from lbservice.service.balancer import Balancer, uses_fast_relay
+from lbservice.service.handover_state import finish_restoring, restore
+from lbservice.service.systemd import Passed
+from lbservice.store.folder import FolderInUse, StateFolder
+
+# A process that has just locked the folder needs a moment to open its socket.
+_LOOKING = 1.0
+
+_log = Log()
+
+
+@contextmanager
+def _taking_over() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise Refused(f"--take-over changed nothing: {error}") from None
+
+
+class Arrival:
+    """Call ``prepare``, read the store, and call ``start``. All of it blocks, and may raise UserError."""
+
+    def __init__(self, settings: Settings, folder: StateFolder, passed: Passed, take_over: bool) -> None:
+        self._keeps_connections = uses_fast_relay(settings)
+        self._parcel: Parcel | None = None
+        self._problem: BadParcel | None = None
+        self.predecessor: Predecessor | None = None
+        self.ports = Ports(passed.listeners)
+        raise_descriptor_limit()
+        if take_over:
+            with _taking_over():
+                self.predecessor = _claim_or_find_predecessor(folder)
+        else:
+            folder.claim()
+        if self.predecessor is not None:
+            folder.lock = self.predecessor.lock
+            self._adopt_ports(self.predecessor.ports)
+        elif passed.parcel is not None:
+            self._unpark(passed.parcel)
+
+    def prepare(self) -> None:
+        if self.predecessor is None:
+            return
+        with _taking_over():
+            if self._keeps_connections and self.predecessor.offer.keeps_connections:
+                self.predecessor.prepare()
+            else:
+                _log.warning("Connections will be closed, since the plain relay cannot hand them over")
+                self.predecessor.stop()
+
+    def start(self, balancer: Balancer) -> None:
+        """Nothing is relayed or stored until the reactor runs, so a failure here leaves no trace."""
+        # Collections would walk through the new connections again and again, while their clients wait.
+        gc.disable()
+        try:
+            if self.predecessor is None:
+                self._start_alone(balancer)
+            else:
+                with _taking_over():
+                    self._take_over(balancer, self.predecessor)
+        finally:
+            gc.freeze()
+            gc.enable()
+        if self._parcel is not None:
+            kept = finish_restoring(balancer, self._parcel)
+            _log.info(
+                f"Took over {plural(kept, 'connection')} from lbservice {self._parcel.manifest.release}, "
+                f"as {VERSION}, {span(time.monotonic() - self._parcel.packed_at)} after they were packed"
+            )
+            self._parcel = None
+
+    def _take_over(self, balancer: Balancer, predecessor: Predecessor) -> None:
+        self._parcel = predecessor.pause()
+        if self._parcel is None:
+            balancer.start()
+        else:
+            restore(balancer, self._parcel)
+        predecessor.take_charge()
+
+    def _start_alone(self, balancer: Balancer) -> None:
+        if self._parcel is not None:
+            try:
+                restore(balancer, self._parcel)
+            except BadParcel as error:
+                self._parcel.close()
+                self._parcel, self._problem = None, error
+        if self._problem is not None:
+            loss = f"the connections of the process before this one were reset: {self._problem}"
+            _log.warning(f"The handover failed, and {loss}")
+            balancer.start(loss)
+        elif self._parcel is None:
+            balancer.start()
+
+    def _unpark(self, parked: socket.socket) -> None:
+        try:
+            self._parcel = unpack(parked)
+        except BadParcel as error:
+            self._problem = error
+        else:
+            self._adopt_ports(self._parcel)
+
+    def _adopt_ports(self, parcel: Parcel) -> None:
+        for port in parcel.manifest.ports:
+            self.ports.adopt(port, socket.socket(fileno=parcel.take(port.fd)))
+
+
+def _claim_or_find_predecessor(folder: StateFolder) -> Predecessor | None:
+    deadline = time.monotonic() + _LOOKING
+    while time.monotonic() < deadline:
+        try:
+            folder.claim()
+            return None
+        except FolderInUse:
+            if sys.platform == "linux":
+                with folder.opened() as fd:
+                    if predecessor := find_predecessor(fd):
+                        return predecessor
+        time.sleep(0.05)
+    raise Refused(
+        f"the process that is using {folder.path} cannot hand over, as release 0.1.0 cannot",
+        "stop it, which closes its connections, and then start this one",
+    )
