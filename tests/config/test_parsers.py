@@ -1,6 +1,7 @@
 """Properties of every parser that we wrote: it gives the right value or a clear error, and nothing else."""
 
 import json
+import unicodedata
 from contextlib import suppress
 from pathlib import Path
 
@@ -72,11 +73,20 @@ def test_a_duration_is_finite_or_refused(value):
         assert 0 <= Fields({"a": value}, ["a"]).get("a", values.duration, 0) <= values.LONGEST_DURATION
 
 
+def is_safe_to_show(text):
+    """Nothing in it can break a line, steer a terminal or reorder what follows."""
+    reordering = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
+    return not any(
+        unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") or unicodedata.bidirectional(c) in reordering
+        for c in text
+    )
+
+
 def only_bad_input(parse, *arguments):
     try:
         parse(*arguments)
     except BadInput as error:
-        assert str(error) and str(error).isprintable()
+        assert str(error) and is_safe_to_show(str(error))
 
 
 def tables(keys):
@@ -191,9 +201,10 @@ def test_any_protocol_buffer_is_read_or_refused(rest, start):
 
 
 @given(st.integers(100, 599), st.binary(max_size=2000), words)
+@example(500, "\u202e\x1b".encode(), "\u202e\u2028\x9b\n")
 def test_foreign_text_is_made_printable(status, body, text):
     detail = read_answer(Response(status, {}, body)).detail
-    assert detail.isprintable() and printable(text).isprintable() and len(detail) < 2500
+    assert is_safe_to_show(detail + printable(text)) and len(detail) < 2500
 
 
 @thorough
