@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-node lint deb lock bench bench-failover bench-fleet bench-handover soak screenshot
+.PHONY: demo test test-node lint deb lock bench bench-failover bench-fleet bench-handover bench-pages soak screenshot
 
 demo: .venv/.base
 	@$(BIN)/lbservice demo
@@ -40,6 +40,9 @@ bench-fleet: .venv/.test
 
 bench-handover: .venv/.test
 	$(BIN)/python -m benchmarks.handover
+
+bench-pages: .venv/.test
+	$(BIN)/python -m benchmarks.pages
 
 soak: .venv/.test
 	$(BIN)/python -m tests.soak.steps

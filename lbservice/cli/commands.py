@@ -24,7 +24,13 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "status": Command("remote", "show where traffic goes, and why", "--check"),
-    "history": Command("remote", "show a server's events, newest first", "10.0.0.1:6443 --kind closed"),
+    "history": Command(
+        "history",
+        "show the events of a pool or of one server, newest first",
+        "10.0.0.1:6443 --kind closed --since 2h",
+    ),
+    "incidents": Command("history", "tell each stretch of trouble in a few sentences", "--since 24h"),
+    "report": Command("report", "write one file for a bug report", "--output report.json"),
     "drain": Command(
         "remote",
         "give a server no new connection, and close its open ones at a deadline",

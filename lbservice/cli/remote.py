@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import quote
 
 from lbservice.base.address import parse_address
 from lbservice.base.errors import BadInput, NotFound, Refused
@@ -120,34 +120,6 @@ def status(arguments: Namespace) -> int:
     return Exit.DONE
 
 
-def _event_row(event: Any) -> list[str]:
-    what = {
-        "transition": f"{event.get('from')}->{event.get('to')}",
-        "closed": f"closed {event.get('count')}",
-    }.get(event["kind"], event["kind"])
-    cause = ": ".join(filter(None, [event["reason"], event["detail"]]))
-    return [event["time"], what, cause + (f"; by {event['actor']}" if "actor" in event else "")]
-
-
-def history_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("server", metavar="SERVER", help=SERVER_HELP)
-    parser.add_argument("--limit", type=typed(values.integer(1, 1000)), default=50, help="default: 50")
-    parser.add_argument("--before", metavar="ID", help="only events older than this one")
-    parser.add_argument("--kind", help="only events of this kind, such as transition or closed")
-
-
-def history(arguments: Namespace) -> int:
-    client = Client.from_flags(arguments)
-    query = urlencode({key: getattr(arguments, key) or "" for key in ("limit", "before", "kind")})
-    answer = client.call("GET", f"{server_path(client, arguments)}/history?{query}")
-    if arguments.json:
-        return finish(arguments, answer, "")
-    table([["TIME", "EVENT", "CAUSE"], *map(_event_row, answer["events"])])
-    if answer["next"]:
-        say(f"There are older ones: --before {answer['next']}")
-    return Exit.DONE
-
-
 def _wait(
     client: Client, path: str, server: Any, limit: float, remaining: Callable[[Any], str | None]
 ) -> Any:
@@ -238,8 +210,14 @@ def failback(arguments: Namespace) -> int:
     path = server_path(client, arguments) if arguments.server else _pool_path(client, arguments)
     answer = client.call("POST", f"{path}/failback", {"over": arguments.over})
     if answer.get("policy") == "spread":
-        return finish(arguments, answer, "Levelling the good servers")
-    return finish(arguments, answer, f"Failed back to {answer.get('address') or answer['next']['address']}")
+        return _finish_change(arguments, answer, "Levelling the good servers")
+    target = answer.get("address") or answer["next"]["address"]
+    line = (
+        f"Failing back to {target} over {span(arguments.over)}"
+        if arguments.over
+        else f"Failed back to {target}"
+    )
+    return _finish_change(arguments, answer, line)
 
 
 def set_servers_flags(parser: ArgumentParser) -> None:
