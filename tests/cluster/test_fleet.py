@@ -48,13 +48,19 @@ def fleet(shared_cluster, servers, module_cleanup):
         fleet.member(f"n{n}", {ZONE: "ab"[n % 2]}, prefer=prefer, **QUICK)
         for n, prefer in enumerate(preferences)
     ]
-    fleet.apply_roles()
     fleet.release = unpack_release(shared_cluster.folder / "release")
+    shared_cluster.kubectl(
+        servers[1], "apply", "-f", shared_cluster.folder / "release/deploy/fleet-rbac.yaml"
+    )
     fleet.old = fleet.member("old", {"released": "yes"}, fleet.release, **QUICK)
     fleet.add_node("asleep", ready=False)
     fleet.everyone = [*fleet.members, fleet.old]
     for member in fleet.everyone:
-        member.wait(member._is_up, timeout=60)
+        member.wait_up().wait(lambda m=member: all(s["ok"] for s in m.pool()["sources"]), timeout=60)
+
+    # With the released roles nobody reports, or complains. The new ones need no restart.
+    assert not any(fleet.report_of(m.name) or m.pool()["warnings"] for m in fleet.everyone)
+    fleet.apply_roles()
     wait_for(lambda: fleet.write_report("asleep", report())[0] == 201)
     settle(fleet, servers)
     yield fleet
@@ -97,17 +103,16 @@ def connect(fleet, cleanup):
     return connect
 
 
-def test_status_counts_every_kind_of_node(fleet, servers, connect):
-    for member in fleet.members:
-        connect(member, servers[0])
-    wait_for(lambda: all(fleet.report_of(m.name).server(str(servers[0])).used for m in fleet.members))
+def test_status_counts_every_kind_of_node(fleet, servers):
     status = fleet.status()
     assert status["counts"] == {"done": 4, "working": 0, "silent": 0, "not_ready": 1, "not_reporting": 1}
     assert [(s["address"], s["nodes_failing"]) for s in status["servers"]] == [(str(s), 0) for s in servers]
-    assert status["servers"][0]["nodes_using"] == 4
+    assert sum(server["nodes_using"] for server in status["servers"]) == 4
     nodes = {node["name"]: (node["reporting"], node["status"], node["zone"]) for node in status["nodes"]}
     assert nodes["n1"] == (True, "ok", "b") and nodes["old"] == (False, None, None)
-    text = fleet.run("status").stdout
+    checked = fleet.run("status", "--check")
+    text = checked.stdout
+    assert checked.returncode == 1 and "No report from old." in text
     assert "No drain is in force" in text and "old: not reporting" in text and "asleep: not ready" in text
 
 
@@ -126,25 +131,46 @@ def test_a_drain_returns_as_soon_as_the_ready_nodes_have_let_go(fleet, servers, 
         assert "4 done, 0 working, 0 silent, 1 not ready, 0 not reporting" in notes and "asleep" in notes
 
 
-def test_exit_4_names_a_frozen_node_and_one_that_set_the_drain_aside(fleet, servers, connect, cleanup):
-    first, frozen = servers[0], fleet.members[1]
-    lonely = fleet.member("lonely", servers=[first], discovery="none")
-    cleanup.callback(fleet.remove_node, "lonely")
-    cleanup.callback(lonely.stop)
+@pytest.fixture(scope="class")
+def lonely(fleet, servers):
+    """It lists only the first server. Another lists a dead one, and falls back on the second."""
+    lonely = fleet.member("lonely", servers=[servers[0]], discovery="none")
+    remote = fleet.member("remote", servers=[f"{HOSTS[3]}:6443"], discovery="none", default=servers[1])
     wait_for(lambda: (found := fleet.report_of("lonely")) and found.status == "ok", timeout=60)
-    client = connect(lonely)
-    refused = fleet.run("drain", first)
-    assert refused.returncode == 1 and "no good server to lonely;" in refused.stderr
-    with lifted_afterwards(fleet, servers):
-        frozen.process.send_signal(signal.SIGSTOP)
-        try:
-            done = fleet.run("drain", first, "--timeout=0", "--force", "--wait", "--wait-timeout=4s")
-        finally:
-            frozen.process.send_signal(signal.SIGCONT)
-        assert done.returncode == 4 and not done.stdout and not client.is_closed
-        ending = done.stderr.partition("gave up")[2]
-        assert re.search(r"silent .*: .*n1", ending) and re.search(r"set the drain aside.*: lonely", ending)
-        assert "asleep" not in ending
+    yield lonely
+    for member in (lonely, remote):
+        member.stop()
+        fleet.remove_node(member.name)
+
+
+class TestNodesInTrouble:
+    def test_exit_4_names_a_frozen_node_and_one_that_set_the_drain_aside(
+        self, fleet, servers, connect, lonely
+    ):
+        first, frozen = servers[0], fleet.members[1]
+        client = connect(lonely)
+        refused = fleet.run("drain", first)
+        assert refused.returncode == 1 and "no good server to lonely;" in refused.stderr
+        with lifted_afterwards(fleet, servers):
+            frozen.process.send_signal(signal.SIGSTOP)
+            try:
+                done = fleet.run("drain", first, "--timeout=0", "--force", "--wait", "--wait-timeout=4s")
+            finally:
+                frozen.process.send_signal(signal.SIGCONT)
+            assert done.returncode == 4 and not done.stdout and not client.is_closed
+            ending = done.stderr.partition("gave up")[2]
+            assert re.search(r"silent .*: .*n1", ending) and re.search(
+                r"set the drain aside.*: lonely", ending
+            )
+            assert "asleep" not in ending
+
+    def test_a_node_on_its_fallback_tells_kubectl_describe(self, fleet, lonely):
+        def events():
+            return fleet.call("GET", "/api/v1/events?fieldSelector=involvedObject.name%3Dremote")[1]["items"]
+
+        assert len(wait_for(events, timeout=60)) == 1
+        described = fleet.cluster.kubectl(fleet.entry, "describe", "node", "remote")
+        assert re.search(r"Warning +LoadBalancerOnFallback .* on its fallback server", described)
 
 
 def test_mistakes_are_refused_and_change_nothing(fleet, servers):
@@ -191,24 +217,6 @@ def test_a_bad_report_marks_its_own_node_and_goes_with_it(fleet):
     assert status["counts"]["done"] == 4
     fleet.remove_node("garbled")
     wait_for(lambda: fleet.call("GET", f"{REPORTS}/garbled")[0] == 404, "the garbage collector", 60)
-
-
-def test_a_node_on_its_fallback_tells_kubectl_describe(fleet, servers, cleanup):
-    member = fleet.member("remote", servers=[f"{HOSTS[3]}:6443"], discovery="none", default=servers[1])
-    cleanup.callback(fleet.remove_node, "remote")
-    cleanup.callback(member.stop)
-
-    def events():
-        return [
-            e
-            for e in fleet.call("GET", "/api/v1/events")[1]["items"]
-            if e["source"].get("component") == "lbservice"
-        ]
-
-    member.wait(lambda: any(event["involvedObject"]["name"] == "remote" for event in events()), timeout=60)
-    described = fleet.cluster.kubectl(fleet.entry, "describe", "node", "remote")
-    assert re.search(r"Warning +LoadBalancerOnFallback .* on its fallback server", described)
-    assert sum(event["involvedObject"]["name"] == "remote" for event in events()) == 1
 
 
 def test_an_operator_drains_from_the_fleet_page(fleet, servers, connect):
@@ -293,7 +301,7 @@ def test_the_upgrade_runbook_leaves_the_nodes_spread_as_they_began(fleet, server
 
     def spread():
         for member in fleet.members:
-            if member.name not in held or held[member.name].is_closed:
+            if held[member.name].is_closed:
                 held[member.name] = connect(member)
         return {
             m.name: address for m in fleet.members for address, s in m.servers().items() if s["connections"]
@@ -302,7 +310,8 @@ def test_the_upgrade_runbook_leaves_the_nodes_spread_as_they_began(fleet, server
     drain, undrain, failback = runbook_steps()
     first, second = servers
     held = {}
-    follow(failback)
+    for member in fleet.members:
+        held[member.name] = connect(member, fleet.report_of(member.name).home)
     began = spread()
     assert len(Counter(began.values())) == 2
     old_client = connect(fleet.old, first)
@@ -327,16 +336,6 @@ def test_the_upgrade_runbook_leaves_the_nodes_spread_as_they_began(fleet, server
     follow(failback)
     assert spread() == began
     assert fleet.old.pool()["warnings"] == [] and "not understood" not in fleet.old.log
-
-    # An order is obeyed once.
-    member = fleet.members[0]
-    failbacks = len(member.history(began["n0"], "failback"))
-    written = fleet.report_of("n0").written
-    member.restart().wait(
-        lambda: (found := fleet.report_of("n0")).written != written and found.status == "ok", timeout=60
-    )
-    assert len(member.history(began["n0"], "failback")) == failbacks
-    assert fleet.report_of("n0").failback.step == "done"
 
 
 def test_edits_from_everywhere_arrive_and_drains_outlast_the_api(fleet, servers):

@@ -37,6 +37,8 @@ def test_old_reports_count_for_nothing_and_are_never_called_good():
     servers = summary.summarize_servers(fleet)
     assert [(len(server.using), server.connections) for server in servers] == [(1, 1), (0, 0), (0, 0)]
     assert summary.condition(fleet, servers).sentences == ["No word from stale."]
+    assert summary.condition(fleet_of(node("n"), Node("old")), []).status == "degraded"
+    assert summary.condition(fleet_of(node("n"), Node("asleep", ready=False)), []).status == "ok"
     for blind in (fleet_of(Node("old")), fleet_of(unreadable="HTTP 403")):
         assert summary.condition(blind, []).status == "unknown"
 

@@ -99,6 +99,10 @@ class Member(Service):
     def launch(self, flags=None, **options):
         return super().launch(flags, env=self._env, preexec_fn=_named(self.name), **options)
 
+    def wait_up(self):
+        self.wait(self._is_up, "the admin site", timeout=60)
+        return self
+
 
 class RealFleet:
     """Nodes and an operator that have only the shipped roles. ``entry`` is the API server that they name."""

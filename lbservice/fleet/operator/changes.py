@@ -87,7 +87,7 @@ class Drain:
         if strangers := [node for node, report in reporting if not report.server(address)]:
             if len(strangers) == len(reporting):
                 known = ", ".join(known_servers(fleet)[:20])
-                review.objections.append(f"no node knows {address}; {names(strangers, 3)} know of {known}")
+                review.objections.append(f"no node knows {address}: {names(strangers, 3)} know only {known}")
             else:
                 review.cautions.append(f"{address} is unknown to {names(strangers)}, so nothing moves there")
         gone = fleet.orders.drained | {address}

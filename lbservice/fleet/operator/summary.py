@@ -195,7 +195,7 @@ def condition(fleet: Fleet, servers: list[ServerSummary]) -> Condition:
     if not (reporting := fleet.reporting):
         return Condition("unknown", ["No node has a current report."])
     stranded = [node for node, report in reporting if report.status in _STATUSES]
-    silent = progress_of(fleet, *_overdue(fleet)).nodes(Standing.SILENT)
+    progress = progress_of(fleet, *_overdue(fleet))
     troubles = [f"No good server for {names(stranded, 3)}."] if stranded else []
     if defiant := [
         n for n, report in reporting if any(s.fleet_drain == Step.SET_ASIDE for s in report.servers)
@@ -209,14 +209,14 @@ def condition(fleet: Fleet, servers: list[ServerSummary]) -> Condition:
         troubles.append(
             f"{drained[0]} is drained." if len(drained) == 1 else f"{len(drained)} servers are drained."
         )
-    if silent:
+    if silent := progress.nodes(Standing.SILENT):
         troubles.append(f"No word from {names(silent, 3)}.")
+    if unheard := progress.nodes(Standing.NOT_REPORTING):
+        troubles.append(f"No report from {names(unheard, 3)}.")
     if troubles:
         return Condition("down" if stranded else "degraded", troubles)
     if unwell := [node for node, report in reporting if report.status != "ok"]:
         return Condition("degraded", [f"Not every server is good for {names(unwell, 3)}."])
     count = len(reporting)
-    who = (
-        f"all {count:,} nodes" if count == len(fleet.nodes) > 1 else f"the {plural(count, 'reporting node')}"
-    )
+    who = f"all {count:,} nodes" if count == len(fleet.nodes) > 1 else f"the {plural(count, 'ready node')}"
     return Condition("ok", [f"Every server is good for {who}."])
