@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from io import TextIOWrapper
 
 from lbservice.base.errors import UserError
 from lbservice.cli.commands import COMMANDS, WITH_SERVICE_FLAGS, find, make_parser
@@ -28,6 +29,9 @@ def _dispatch(words: Sequence[str]) -> int:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        # A name that the terminal cannot show must not fail a command that has done its work.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(_dispatch(sys.argv[1:]))
     except KeyboardInterrupt:

@@ -47,3 +47,11 @@ def test_a_found_token_goes_in_clear_only_to_the_address_beside_it(far_site, tmp
     look_up = socket.getaddrinfo
     monkeypatch.setattr(socket, "getaddrinfo", lambda _, *rest: look_up("10.99.1.2", *rest))
     assert not is_sent("http://127.0.0.1:9180", "far.localhost:9180")
+
+
+def test_a_name_that_is_not_ascii_is_recorded_whole(balance, make_server):
+    a, b = make_server(), make_server()
+    service = balance(a, b)
+    assert service.command("drain", a, SUDO_USER="José Müller 李").returncode == 0
+    assert service.server(a)["drain"]["actor"].startswith("José Müller 李 (")
+    assert service.command("history", a, PYTHONIOENCODING="ascii").returncode == 0

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import suppress
+from importlib.metadata import version
 
 import pytest
 
@@ -18,6 +19,7 @@ def test_an_upgrade_script(balance, make_server, hold):
     a, b = make_server("a", address=free_address("127.0.0.2")), make_server("b")
     service = balance(a, b)
     assert service.command("failback", "127.0.0.2").stdout == f"Failed back to {a}\n"
+    assert service.command("failback", a, "--over", "5s").stdout.startswith(f"Failing back to {a} over 5 s")
     held = hold(service, 2)
     status = service.command("status").stdout
     assert "Both servers have been good" in status and f"Next connection: {a}" in status
@@ -124,6 +126,7 @@ def test_the_demo_fails_over_and_cleans_up(ending, tmp_path, cleanup):
     after("", "/login?code=")
     if ending == "quit":
         after("", "->ACTIVE")
+        after("restart", "has replaced process")
         after("hang all", "@FAILED for failure")
         wait_for(lambda: output.read_text().count("->FAILED") == 3)
         after("status", "On the default server")
@@ -134,3 +137,24 @@ def test_the_demo_fails_over_and_cleans_up(ending, tmp_path, cleanup):
         demo.terminate()
     assert demo.wait(30) == 0 and "Traceback" not in output.read_text()
     assert not list(tmp_path.glob("lbservice-demo-*"))
+
+
+def test_a_playbooks_commands_say_what_changed_and_whether_all_is_well(balance, make_server):
+    a, b, dead = make_server(), make_server(), free_address()
+    service = balance(a)
+
+    def changes(*words):
+        return [json.loads(service.command(*words, "--json").stdout)["changed"] for _ in range(2)]
+
+    well = service.command("status", "--check")
+    assert well.returncode == 0 and well.stdout.endswith(f"lbservice {version('lbservice')}\n")
+    assert changes("set-default", b) == [True, False] and service.server(b)["default"]
+    assert changes("set-default", "--none") == [True, False] and not service.server(b).get("default")
+    assert service.command("set-default").returncode == 2
+    assert service.command("set-servers", f"{a},{b}", dead).returncode == 0
+    service.wait_listed(a, b, dead)
+    assert "nothing changed" in service.command("set-servers", a, b, dead).stdout
+    unwell = service.command("status", "--check", "--json")
+    assert (unwell.returncode, unwell.stderr) == (1, "lbservice: api is degraded\n")
+    assert json.loads(unwell.stdout)["pools"] and service.command("status").returncode == 0
+    assert changes("drain", dead, "--wait") == [True, False]

@@ -45,6 +45,7 @@ def test_lost_output_does_not_change_what_the_exit_code_says(balance, make_serve
         ("status --admin 127.0.0.1:1", 3, "connection refused"),
         ("status --admin https://127.0.0.1:1 --ca missing", 1, "cannot load missing"),
         ("status --admin http://[", 1, "not a host name"),
+        ("drain a:1 --fleet --kubeconfig missing", 1, "missing"),
         ("check-config missing.toml", 1, "does not exist"),
     ],
 )
