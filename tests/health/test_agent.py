@@ -4,7 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-from tests.support.world import A, B, D, Mode, World
+from lbservice.registry.events import Kind
+from tests.support.world import HELLO, A, B, D, Mode, World, busy
 
 
 def gaps(world, server, seconds):
@@ -46,3 +47,38 @@ def test_a_removed_server_is_checked_only_while_it_has_connections():
     assert gaps(world, A, 5)
     client.leave()
     assert not gaps(world, A, 5)
+
+
+def rate(world, seconds):
+    world.checks.clear()
+    return sum(map(len, world.run(seconds).checks.values())) / seconds
+
+
+@pytest.mark.parametrize("clients", [0, 8])
+def test_a_steady_node_checks_only_the_next_server_at_full_pace(clients):
+    world, _ = busy(clients)
+    assert rate(world, 50) == pytest.approx(3, abs=0.1)
+    assert rate(world.run(20), 300) == pytest.approx(1.2, abs=0.03)
+
+
+@pytest.mark.parametrize("news", ["a failed check", "a lost race", "an order"])
+def test_news_wakes_every_resting_check_at_once(news):
+    world, serving = busy()
+    world.run(100)
+    if news == "an order":
+        world.failback()
+    else:
+        world.set_mode(Mode.NOT_READY if news == "a failed check" else Mode.HUNG, serving)
+        world.add_clients(says=HELLO)
+        world.time_until(lambda: world.said(Kind.SUSPECT) or world.registry.servers[serving].health.trouble)
+    assert all(world.clock.now - checks[-1] < 1.2 for checks in world.run(0.01).checks.values())
+
+
+def test_a_check_uses_a_new_connection_every_half_minute():
+    assert World([A]).run(301).check_connections[A] == 10
+
+
+def test_a_hung_server_holds_few_connections_of_ours():
+    world = World([A]).run(3)
+    world.set_mode(Mode.HUNG, A)
+    assert max(len(world.run(0.1).sockets) for _ in range(600)) == 4

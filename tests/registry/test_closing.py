@@ -7,16 +7,7 @@ import pytest
 from lbservice.base.errors import NotFound, Refused
 from lbservice.registry.rules import Policy, Rules
 from lbservice.registry.states import ACTIVE, FAILED, HEALTHY
-from tests.support.world import A, B, C, D, Mode, World
-
-
-def busy(clients=8, seed=0, **options):
-    """A settled world, and the server that has its clients. The seed shifts the phases of the checks."""
-    world = World(seed=seed, **options).run(5 + seed * 0.137)
-    return world, world.add_clients(clients)[0].server
-
-
-every_phase = pytest.mark.parametrize("seed", range(8))
+from tests.support.world import A, B, C, D, Mode, World, busy, every_phase
 
 
 @every_phase

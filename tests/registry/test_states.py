@@ -193,6 +193,11 @@ def test_our_own_address_is_never_dialled_or_good():
     assert (pool.registry.dial_order(), pool.registry.status) == ([], Status.DOWN)
 
 
+def test_a_pool_with_only_a_default_is_ok_while_that_passes():
+    pool = Pool([], default=D).good(D)
+    assert (pool.registry.status, pool.check(D, ERROR).registry.status) == (Status.OK, Status.FALLBACK)
+
+
 def test_status_follows_the_good_servers():
     pool = Pool(default=D)
     seen = [pool.registry.status, pool.good(A).registry.status, pool.good(B).registry.status]

@@ -1,86 +1,42 @@
-"""Drives the simulated world through arbitrary faults and orders, and holds it to the promises.
+"""Drives the audited world through arbitrary faults and orders."""
 
-The assertions rest on the machine's own record of what is listed, drained and really working, and not on
-what the registry believes.
-"""
-
-from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
 
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from lbservice.base.errors import NotFound, Refused
-from lbservice.registry.events import Kind, Reason
+from lbservice.registry.events import Reason
 from lbservice.registry.rules import Policy, Rules
 from lbservice.registry.states import ACTIVE
-from tests.support.world import ADDRESSES, Mode, World
+from tests.simulation.auditor import WORKING, AuditedWorld
+from tests.support.world import ADDRESSES, HELLO, PLAINTEXT, A, B, Mode
 
 LONGEST_DRAIN = 4.0
-# A resting standby's next check, a grace or a drain, a dial that times out, and some checks.
 SETTLES_WITHIN = 25.0
 STAYS_QUIET_FOR = 12.0
 MOST_CLIENTS = 6
-WORKING = (Mode.UP, Mode.SLOW_TO_ACCEPT, Mode.UNAUTHORIZED)
+# With a server in one of these, connections may rightly be closed long after the last change.
+UNSTEADY = {Mode.CAPACITY, Mode.FLICKERS, Mode.NEW_ONES_HANG, Mode.NEW_ONES_CLOSE}
 
 address = st.sampled_from(ADDRESSES)
 some = st.integers(0, 31).map(lambda bits: [a for n, a in enumerate(ADDRESSES) if bits >> n & 1])
 delay = st.sampled_from([0.0, 1.0, LONGEST_DRAIN])
+_VARIANTS = [
+    {},
+    {"rise": 1, "fall": 1},
+    {"rise": 3, "fall": 2, "warm_up": 5.0},
+    {"prefer": ((A,), (B,)), "return_after": 3.0},
+    {"strict": True},
+]
 rules = st.sampled_from(
-    [Rules(policy, rise, fall, LONGEST_DRAIN) for rise, fall in ((2, 3), (1, 1), (3, 2)) for policy in Policy]
+    [
+        replace(Rules(policy, drain_timeout=LONGEST_DRAIN), **variant)
+        for variant in _VARIANTS
+        for policy in Policy
+    ]
 )
-
-
-class WatchedWorld(World):
-    """Checks each dial, connection and closing at the moment that it happens."""
-
-    def __init__(self, *args, **kwargs):
-        self.drained, self.fleet, self.broken = {}, set(), []
-        self._dialled = defaultdict(set)
-        super().__init__(*args, **kwargs)
-        turn_away = self.factory.turn_away
-
-        def check_refusal(connection, cause):
-            untried = self.known - self.drained.keys() - self.fleet - self._dialled.pop(connection, set())
-            self.expect(not untried, f"promise 1: a client was refused, and {untried} was not tried")
-            turn_away(connection, cause)
-
-        self.factory.turn_away = check_refusal
-
-    def expect(self, holds, complaint):
-        # Recorded, since the code under test may catch what is raised inside it.
-        if not holds:
-            self.broken.append(complaint)
-
-    def set_members(self, listed, default=None, kept=()):
-        self.listed, self.known = list(listed), {*listed, *kept, default} - {None}
-        super().set_members(listed, default, kept)
-
-    def dial_for_client(self, address, done):
-        self._dialled[done.func.__self__._waiter].add(address)
-        return self.dial(address, done)
-
-    def join(self, near, far, *rest):
-        self.expect(far.server in self.known, "a connection was given to a removed server")
-        self.expect(far.server not in self.drained, "a connection was given to a drained server")
-        if far.server in self.fleet:
-            others = [s for s in self.registry.good if s.address not in self.fleet]
-            self.expect(
-                not others, "a connection was given to a fleet-drained server, though another is good"
-            )
-        return super().join(near, far, *rest)
-
-    def on_event(self, event):
-        super().on_event(event)
-        if event.kind is Kind.CLOSED and event.reason == Reason.FAILURE:
-            began_failing = self.registry.servers[event.server].health.trouble.since
-            seen_working = [
-                a for a in self.known - {event.server} if self.last_passed.get(a, 0) > began_failing
-            ]
-            self.expect(seen_working, "promise 1: connections were cut, with nowhere better to go")
-            self.expect(
-                event.server in self.last_failed, "connections were cut from a server that failed no check"
-            )
 
 
 class Machine(RuleBasedStateMachine):
@@ -89,11 +45,12 @@ class Machine(RuleBasedStateMachine):
 
     @initialize(listed=some, default=st.none() | address, rules=rules, seed=st.integers(0, 3))
     def start(self, listed, default, rules, seed):
-        self.world = WatchedWorld(listed, default, rules, seed)
+        self.world = AuditedWorld(listed, default, rules, seed)
         self.descriptors = self.world.descriptors.free
-        self.world.add_clients(2, retry=0.7)
+        for says in (PLAINTEXT, HELLO):
+            self.world.add_clients(retry=0.7, says=says)
 
-    @rule(seconds=st.sampled_from([0.001, 0.1, 0.3, 1.0, 2.5, 4.5]))
+    @rule(seconds=st.sampled_from([0.001, 0.1, 0.3, 1.0, 2.5, 4.5, 13.0]))
     def time_passes(self, seconds):
         self.world.run(seconds)
 
@@ -102,15 +59,20 @@ class Machine(RuleBasedStateMachine):
         self.world.set_mode(mode, server)
         self.world.run(then)
 
-    @rule(servers=some, mode=st.sampled_from(Mode))
+    @rule(mode=st.sampled_from(Mode), then=st.sampled_from([0.6, 3.0, 9.0]))
+    def the_serving_ones_change(self, mode, then):
+        self.world.set_mode(mode, *dict.fromkeys(stream.server for stream in self.world.streams))
+        self.world.run(then)
+
+    @rule(servers=some, mode=st.just(Mode.UP) | st.sampled_from(Mode))
     def servers_change_together(self, servers, mode):
         self.world.set_mode(mode, *servers)
 
-    @rule()
-    def a_client_comes_or_goes(self):
+    @rule(says=st.sampled_from([PLAINTEXT, HELLO]))
+    def a_client_comes_or_goes(self, says):
         if len(self.world.clients) >= MOST_CLIENTS:
             self.world.clients.pop(0).leave()
-        self.world.add_clients(retry=0.7)
+        self.world.add_clients(retry=0.7, says=says)
 
     @rule(listed=some, default=st.none() | address, kept=some)
     def the_list_changes(self, listed, default, kept):
@@ -127,12 +89,14 @@ class Machine(RuleBasedStateMachine):
     @rule(servers=some)
     def undrain(self, servers):
         for server in servers:
-            self.world.drained.pop(server, None)
+            if self.world.drained.pop(server, None):
+                self.world.changed(server)
             self.world.registry.undrain(server, self.world.clock.now, "test")
 
     @rule(servers=some, timeout=delay)
     def the_fleet_drains(self, servers, timeout):
         world = self.world
+        world.changed(*world.fleet)
         world.fleet = set(servers[::2])
         drain = world.new_drain(timeout, timeout, fleet=True, phase=0.3)
         world.registry.set_fleet_drains(dict.fromkeys(servers[::2], drain), world.clock.now)
@@ -148,21 +112,23 @@ class Machine(RuleBasedStateMachine):
         if new_checks:
             self.world.replan()
 
-    @rule(seconds=st.sampled_from([0.3, 2.0, 7.0]))
-    def the_balancer_stalls(self, seconds):
-        self.world.clock.stall(seconds)
+    @rule(seconds=st.sampled_from([0.3, 0.5, 2.0, 7.0]), times=st.sampled_from([1, 4]))
+    def the_balancer_stalls(self, seconds, times):
+        for _ in range(times):
+            self.world.stall(seconds)
+            self.world.run(0.8 if times > 1 else 0)
 
     @invariant()
     def always(self):
         Machine.steps += 1
         world = self.world.run(0)
         assert not world.broken, world.broken[0]
-        servers = world.registry.servers.values()
-        if world.registry.rules.policy is Policy.FAILOVER:
+        registry, servers = world.registry, world.registry.servers.values()
+        if registry.rules.policy is Policy.FAILOVER and not registry.guard.is_on:
             assert sum(server.state is ACTIVE for server in servers) <= 1
-        assert {s.address: s.connections for s in servers if s.connections} == {
-            address: load for address in ADDRESSES if (load := world.load(address))
-        }
+        ours = [sock.server for sock in world.sockets if sock.server and sock.asked]
+        for server in servers:
+            assert world.load(server.address) <= server.connections <= ours.count(server.address)
         for server, deadline in world.drained.items():
             assert deadline > world.clock.now or not world.load(server), "a drain missed its deadline"
         self.every_closing_is_on_record()
@@ -170,17 +136,23 @@ class Machine(RuleBasedStateMachine):
     def every_closing_is_on_record(self):
         ours = sum(why.startswith("closed for") for why in self.world.ends)
         assert ours == sum(count for _, _, count in self.world.closings), "promise 3: a closing has no event"
-        self.world.ends.clear()
-        self.world.events.clear()
+        for record in (self.world.ends, self.world.events, self.world.sent):
+            record.clear()
 
     def clients_settle(self):
         world = self.world.run(SETTLES_WITHIN)
         self.always()
-        usable = {a for a in world.listed if world.modes[a] in WORKING} - world.drained.keys()
-        if best := usable - world.fleet or usable:
-            stuck = [client.server for client in world.clients if client.server not in best]
-            assert not stuck, f"promise 2: clients are on {stuck}, though {best} works"
-        assert not world.run(STAYS_QUIET_FOR).closings, "connections are closed while nothing changes"
+        if UNSTEADY.isdisjoint(map(world.mode, ADDRESSES)):
+            usable = {a for a in world.listed if world.mode(a) in WORKING} - world.drained.keys()
+            if usable - world.fleet:
+                stuck = [
+                    c.server for c in world.clients if not c.server or world.mode(c.server) not in WORKING
+                ]
+                assert not stuck, f"promise 2: clients are on {stuck}, though {usable} works"
+            for server, reason, _ in world.run(STAYS_QUIET_FOR).closings:
+                # These wait for a hold-down, or for suspicion, to end.
+                late = (Reason.PREFERENCE, Reason.AUTOMATIC_FAILBACK)
+                assert reason in late, f"connections are closed on {server} while nothing changes"
 
     def teardown(self):
         if (world := self.world) is None:

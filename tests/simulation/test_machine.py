@@ -1,12 +1,12 @@
-import math
-
 import pytest
 from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from lbservice.registry import closing, registry
+from lbservice.base.outcome import Outcome
+from lbservice.proxy.handshake_race import HandshakeRace
+from lbservice.registry import closing, evidence
 from lbservice.registry.server import Server
-from lbservice.registry.states import FAILED, STANDBY
+from lbservice.registry.states import FAILED
 from tests.simulation.machine import Machine
 
 
@@ -37,9 +37,23 @@ def test_it_catches_checks_that_make_a_server_undialable(monkeypatch):
 
 
 def test_it_catches_clients_stuck_on_the_default(monkeypatch):
-    def judge(server, *situation):
-        return math.inf if server.state is STANDBY and not server.drain else closing.judge(server, *situation)
+    monkeypatch.setattr(closing.Closing, "_for_automatic_failback", lambda self, server: None)
+    with pytest.raises(AssertionError, match="promise 2"):
+        simulate(500)
 
-    monkeypatch.setattr(registry, "judge", judge)
+
+def test_it_catches_a_local_error_that_never_counts(monkeypatch):
+    count = evidence.Evidence.count_check
+
+    def unless_local(self, server, finding, *times):
+        return None if finding.outcome is Outcome.NO_SOURCE else count(self, server, finding, *times)
+
+    monkeypatch.setattr(evidence.Evidence, "count_check", unless_local)
+    with pytest.raises(AssertionError, match="promise 2"):
+        simulate(500)
+
+
+def test_it_catches_a_handshake_race_that_nobody_joins(monkeypatch):
+    monkeypatch.setattr(HandshakeRace, "_may_join", lambda self, candidate: False)
     with pytest.raises(AssertionError, match="promise 2"):
         simulate(500)

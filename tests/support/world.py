@@ -6,6 +6,7 @@ import random
 from collections import Counter, defaultdict
 from enum import Enum
 
+import pytest
 from twisted.internet.defer import Deferred
 
 from lbservice.base.address import Address
@@ -460,3 +461,13 @@ class World:
 
     def said(self, kind, address=None):
         return [event for event in self.events if event.kind is kind and address in (None, event.server)]
+
+
+def busy(clients=8, seed=0, **options):
+    """A settled world, and the server that has its clients. The seed shifts the phases of the checks."""
+    world = World(seed=seed, **options).run(5 + seed * 0.137)
+    held = world.add_clients(clients)
+    return world, held[0].server if held else None
+
+
+every_phase = pytest.mark.parametrize("seed", range(8))

@@ -1,0 +1,124 @@
+"""Hold-down, warm-up and the stampede guard, on a fake clock."""
+
+import pytest
+
+from lbservice.registry.events import Kind
+from lbservice.registry.rules import Policy, Rules
+from lbservice.registry.states import ACTIVE, HEALTHY, PREFERRED
+from tests.support.world import A, B, C, D, Mode, World, busy, every_phase
+
+
+def outage(world, server, mode=Mode.NOT_READY):
+    world.set_mode(mode, server)
+    world.run(5).set_mode(Mode.UP, server)
+    world.time_until(lambda: world.registry.servers[server].good)
+
+
+def held_for(world, server):
+    return world.time_until(lambda: not world.registry.servers[server].setbacks.hold, limit=400)
+
+
+@pytest.mark.parametrize(
+    ("mode", "state"),
+    [
+        (Mode.DEAD, PREFERRED),
+        (Mode.SHUTTING_DOWN, PREFERRED),
+        (Mode.NOT_READY, HEALTHY),
+        (Mode.HUNG, HEALTHY),
+    ],
+)
+def test_only_a_restart_earns_preferred(mode, state):
+    world = World().run(5)
+    outage(world, A, mode)
+    assert world.state(A) is state
+
+
+def test_hold_down_grows_with_each_repeat_and_is_forgotten():
+    world, holds = World().run(5), []
+    for pause in (0, 0, 0, 0, 301):
+        outage(world.run(pause), A)
+        holds.append(held_for(world, A))
+    assert holds == pytest.approx([0, 30, 60, 90, 0], abs=0.1)
+
+
+def test_hold_down_lasts_five_minutes_at_most():
+    world = World().run(5)
+    for _ in range(15):
+        outage(world, A)
+    assert held_for(world, A) == pytest.approx(300, abs=0.1)
+
+
+def test_a_held_server_is_behind_the_steady_ones_and_ahead_of_a_standby():
+    world = World([A, B], default=D).run(70)
+    outage(world, A, Mode.DEAD)
+    outage(world, A, Mode.DEAD)
+    assert (world.state(A), world.state(B), world.registry.dial_order()) == (PREFERRED, HEALTHY, [B, A, D])
+
+
+@pytest.mark.parametrize("policy", Policy)
+def test_warm_up_follows_every_recovery_until_an_operator_fails_back(policy):
+    world = World([A, B], rules=Rules(policy, warm_up=20)).run(70)
+    outage(world, A, Mode.DEAD)
+    assert {client.server for client in world.add_clients(4)} == {B}
+    assert world.said(Kind.HOLD_DOWN, A)[0].reason == "warm-up"
+    world.failback(A)
+    assert world.run(1).load(A) == (4 if policy is Policy.FAILOVER else 2)
+
+
+@every_phase
+@pytest.mark.parametrize(
+    ("servers", "capacity"), [([A, B, C], 40), ([A, B], 40), ([A, B, C], 25), ([A, B, C, D], 20)]
+)
+def test_clients_that_overload_any_one_server_settle(seed, servers, capacity):
+    world, _ = busy(60, seed=seed, listed=servers)
+    world.capacity = capacity
+    world.set_mode(Mode.CAPACITY, *servers)
+    cuts = len(world.run(30).closings)
+    assert max(client.cuts for client in world.clients) <= 3
+    assert len(world.said(Kind.STAMPEDE)) == 1 and len(world.registry.good) == len(servers)
+    assert len(world.run(400).closings) == cuts and len(world.said(Kind.STEADY)) == 1
+    assert sum(world.state(server) is ACTIVE for server in servers) == 1
+
+
+@every_phase
+@pytest.mark.parametrize("turn", [2.5, 3.5, 6])
+def test_two_servers_that_fail_in_turn_leave_the_clients_on_the_third(seed, turn):
+    world, _ = busy(12, seed=seed)
+    first, second, sound = world.registry.dial_order()
+    for server in [first, second] * 6:
+        world.set_mode(Mode.NOT_READY, server)
+        world.run(turn).set_mode(Mode.UP, server)
+    assert max(client.cuts for client in world.clients) <= 3 and world.run(1).load(sound) == 12
+
+
+@every_phase
+def test_under_the_guard_a_hung_server_still_loses_all_its_clients_at_once(seed):
+    world, serving = busy(seed=seed)
+    outage(world, serving)
+    refuge = world.clients[0].server
+    world.set_mode(Mode.HUNG, refuge)
+    assert world.time_until(lambda: not world.load(refuge)) <= 3 and world.registry.guard.is_on
+
+
+@every_phase
+@pytest.mark.parametrize("fault", ["together", "shutdown", "much later"])
+def test_other_runs_of_failures_are_no_stampede(seed, fault):
+    world, serving = busy(seed=seed)
+    if fault == "together":
+        world.set_mode(Mode.NOT_READY, A, B, C)
+        for _ in range(50):
+            world.run(0.1).add_clients()
+    else:
+        outage(world, serving)
+        world.run(40 if fault == "much later" else 0)
+        world.set_mode(Mode.SHUTTING_DOWN if fault == "shutdown" else Mode.NOT_READY, world.clients[0].server)
+    assert not world.run(10).said(Kind.STAMPEDE)
+
+
+def test_a_failback_ends_the_guard():
+    world, serving = busy()
+    outage(world, serving)
+    outage(world, world.clients[0].server)
+    assert world.registry.guard.is_on
+    world.failback(serving)
+    assert world.run(1).load(serving) == 8 and not world.registry.guard.is_on

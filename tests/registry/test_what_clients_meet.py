@@ -1,0 +1,222 @@
+"""Faults that checks alone do not see, as clients meet them: default timing, on a fake clock."""
+
+import pytest
+
+from lbservice.registry.events import Kind
+from lbservice.registry.rules import Policy, Rules
+from lbservice.registry.states import ACTIVE, FAILED, HEALTHY
+from tests.support.world import HELLO, PLAINTEXT, A, B, C, D, Mode, World, busy, every_phase
+
+
+def newcomers(world, seconds, says=HELLO):
+    """Ten a second."""
+    clients = [world.run(0.095).add_clients(retry=None, says=says)[0] for _ in range(round(10 * seconds))]
+    world.run(3)
+    return clients
+
+
+def slowest(clients):
+    assert all(client.answered_after is not None for client in clients), "one was lost"
+    return max(client.answered_after for client in clients)
+
+
+@every_phase
+@pytest.mark.parametrize("policy", Policy)
+@pytest.mark.parametrize("age", [0, 100])
+def test_a_hang_loses_no_new_client(seed, policy, age):
+    world, serving = busy(seed=seed, rules=Rules(policy))
+    world.run(age).set_mode(Mode.HUNG, serving)
+    clients = newcomers(world, 5)
+    assert slowest(clients) < 0.3 and not any(client.cuts for client in clients)
+    assert sum(event.count for event in world.said(Kind.RESCUED, serving)) in (1, 2, 3)
+    assert "lost a handshake race" in world.said(Kind.SUSPECT, serving)[0].reason
+
+
+@every_phase
+@pytest.mark.parametrize("age", [0, 100])
+@pytest.mark.parametrize("mode", [Mode.HUNG, Mode.VANISHED, Mode.NO_SOURCE])
+def test_a_hang_is_certain_within_three_seconds(seed, age, mode):
+    world, serving = busy(seed=seed)
+    world.run(age).set_mode(mode, serving)
+    assert world.time_until(lambda: not world.load(serving)) <= 3
+
+
+@every_phase
+@pytest.mark.parametrize("chatty", [True, False])
+def test_a_pause_cuts_nobody(seed, chatty):
+    world, serving = busy(seed=seed)
+    world.is_chatty = chatty
+    world.run(5).set_mode(Mode.HUNG, serving)
+    world.clock.callLater(1.5, world.set_mode, Mode.UP, serving)
+    assert slowest(newcomers(world, 3)) < 0.3
+    assert not world.run(30).closings and FAILED not in world.path_of(serving)
+
+
+def test_a_thousand_clients_at_once_get_past_a_hung_server():
+    world, serving = busy()
+    world.set_mode(Mode.HUNG, serving)
+    clients = world.add_clients(1000, retry=None, says=HELLO)
+    world.run(1)
+    assert slowest(clients) < 0.6 and len(world.sent) <= 8 + 2000
+
+
+@every_phase
+def test_clients_get_past_two_hung_servers(seed):
+    world, _ = busy(seed=seed)
+    world.set_mode(Mode.HUNG, *world.registry.dial_order()[:2])
+    assert slowest(newcomers(world, 3)) < 1.1
+
+
+@pytest.mark.parametrize("seconds", [2, 5, 30])
+def test_slow_handshakes_everywhere_get_few_extra_hellos(seconds):
+    world, _ = busy(0)
+    world.set_mode(Mode.SLOW_HANDSHAKES, A, B, C)
+    clients = newcomers(world, seconds)
+    assert slowest(clients) < 0.7 and len(world.sent) <= 1.2 * len(clients)
+    assert not world.said(Kind.SUSPECT) and sum(world.check_connections.values()) <= 3 + 3 + seconds / 10
+
+
+@every_phase
+@pytest.mark.parametrize("mode", [Mode.NEW_ONES_HANG, Mode.NEW_ONES_CLOSE])
+def test_a_server_that_serves_only_old_connections_loses_no_tls_client(seed, mode):
+    world, serving = busy(seed=seed)
+    world.set_mode(mode, serving)
+    assert slowest(newcomers(world, 5)) < 0.3 and world.state(serving) is FAILED
+
+
+@every_phase
+@pytest.mark.parametrize("mode", [Mode.NEW_ONES_HANG, Mode.NEW_ONES_CLOSE])
+def test_plaintext_clients_avoid_it_within_two_seconds(seed, mode):
+    world, serving = busy(seed=seed)
+    world.run(2).set_mode(mode, serving)
+    assert slowest(newcomers(world, 5, PLAINTEXT)[16:]) < 0.01
+
+
+@pytest.mark.parametrize("mode", [Mode.NEW_ONES_HANG, Mode.NEW_ONES_CLOSE])
+def test_with_no_new_client_a_check_on_a_new_connection_finds_it(mode):
+    world, serving = busy()
+    world.set_mode(mode, serving)
+    assert world.time_until(lambda: world.state(serving) is FAILED) < 33
+
+
+def test_a_server_that_keeps_losing_stays_behind_and_keeps_its_clients():
+    world, serving = busy()
+    world.set_mode(Mode.SLOW_TO_ACCEPT, serving)
+    clients = newcomers(world, 60)
+    assert sum(client.answered_after > 0.1 for client in clients) < 10
+    assert [event.kind for event in world.events if event.kind in (Kind.SUSPECT, Kind.CLEARED)] == [
+        Kind.SUSPECT,
+        Kind.CLEARED,
+    ] * 2
+    assert (world.state(serving), world.closings) == (HEALTHY, [])
+
+
+def test_one_lost_race_is_cleared_by_a_check_and_moves_nothing():
+    world, serving = busy()
+    world.set_mode(Mode.HUNG, serving)
+    (client,) = world.add_clients(says=HELLO)
+    world.run(0.3).set_mode(Mode.UP, serving)
+    assert world.registry.first_choice() != serving != client.server
+    assert world.run(0.1).add_clients()[0].server == serving and world.state(serving) is ACTIVE
+    assert world.check_connections[serving] == 2
+
+
+@every_phase
+def test_one_pass_in_six_does_not_renew_the_grace(seed):
+    world, serving = busy(seed=seed)
+    world.set_mode(Mode.FLICKERS, serving)
+    assert world.time_until(lambda: not world.load(serving)) < 20
+
+
+def test_a_later_stretch_of_trouble_has_a_grace_of_its_own():
+    world, serving = busy()
+    for _ in range(3):
+        world.set_mode(Mode.OVERLOADED, serving)
+        world.run(6).set_mode(Mode.UP, serving)
+        world.run(40)
+    assert not world.closings
+
+
+@every_phase
+@pytest.mark.parametrize("latency", [1.1, 1.5, 2.5, 6])
+@pytest.mark.parametrize("chatty", [True, False])
+def test_servers_that_are_all_slow_cut_nobody(seed, latency, chatty):
+    world, _ = busy(seed=seed)
+    world.slow_check, world.is_chatty = latency, chatty
+    world.set_mode(Mode.SLOW_CHECKS, A, B, C)
+    world.run(20).check_connections.clear()
+    assert not world.run(60).closings and max(world.check_connections.values()) <= 3
+
+
+@every_phase
+@pytest.mark.parametrize("mode", [Mode.HUNG, Mode.OVERLOADED, Mode.NOT_READY])
+def test_a_slow_server_is_a_refuge_from_one_that_is_worse(seed, mode):
+    world, serving = busy(seed=seed)
+    world.set_mode(Mode.SLOW_CHECKS, A, B, C)
+    world.run(12).set_mode(mode, serving)
+    assert world.time_until(lambda: not world.load(serving)) < 8
+    assert world.run(30).closings == [(serving, "failure", 8)]
+
+
+def test_a_restarted_server_that_forbids_everyone_is_failing_while_others_pass():
+    world, serving = busy(rules=Rules(Policy.SPREAD))
+    world.set_mode(Mode.DEAD, serving)
+    world.run(3).set_mode(Mode.UNAUTHORIZED, serving)
+    world.run(30).add_clients(10)
+    assert (world.state(serving), world.load(serving)) == (FAILED, 0)
+
+
+@every_phase
+def test_credentials_that_lapse_for_every_server_cut_nobody(seed):
+    world, _ = busy(seed=seed)
+    world.run(100).set_mode(Mode.UNAUTHORIZED, A, B, C)
+    assert not world.run(30).closings and len(world.registry.good) == 3
+
+
+@every_phase
+def test_a_local_error_that_lasts_loses_no_client_and_fails_the_server(seed):
+    world, _ = busy(0, seed=seed, listed=[A], default=D)
+    world.set_mode(Mode.NO_SOURCE, A)
+    clients = newcomers(world, 3)
+    assert slowest(clients) < 0.1 and not world.closings and world.state(A) is FAILED
+    world.set_mode(Mode.UP, A)
+    assert world.time_until(lambda: not world.load(D)) < 3
+
+
+@every_phase
+@pytest.mark.parametrize(("stalled", "running", "limit"), [(0.5, 0.8, 10), (2, 0.1, 300)])
+def test_a_starved_balancer_frees_clients_and_blames_no_sound_server(seed, stalled, running, limit):
+    world, serving = busy(seed=seed)
+    began = world.clock.now
+    world.set_mode(Mode.HUNG, serving)
+    while world.load(serving):
+        world.clock.stall(stalled)
+        assert world.run(running).clock.now - began < limit
+    assert {event.server for event in world.events if event.state is FAILED} == {serving}
+
+
+@every_phase
+def test_reloads_do_not_keep_a_hung_server_from_failing(seed):
+    world, serving = busy(seed=seed)
+    world.set_mode(Mode.HUNG, serving)
+    for _ in range(6):
+        world.replan()
+        world.run(0.5)
+    assert not world.load(serving)
+
+
+def test_a_change_of_cause_and_the_connections_that_a_server_ends_are_recorded():
+    world, _ = busy(listed=[A])
+    world.run(2).set_mode(Mode.HUNG, A)
+    world.run(5).set_mode(Mode.DEAD, A)
+    world.run(5)
+    assert [event.cause for event in world.said(Kind.CAUSE)] == ["refused"]
+    assert [event.count for event in world.said(Kind.LOST)] == [8]
+    assert sum(event.count for event in world.said(Kind.REFUSED)) >= 8
+
+
+def test_an_outage_of_the_default_is_recorded():
+    world = World(default=D).run(3)
+    world.set_mode(Mode.NOT_READY, D)
+    world.run(10).set_mode(Mode.UP, D)
+    assert [e.kind for e in world.run(3).events if e.server == D] == [Kind.ADDED, Kind.OUTAGE, Kind.RETURN]

@@ -1,0 +1,176 @@
+"""A world that holds the balancer to its promises, at every dial and closing and twice a second.
+
+It judges by its own record of what is listed, drained and really working, and never by what the registry
+believes. Its times leave out the balancer's stalls, in which nothing can be expected of it.
+"""
+
+from collections import defaultdict
+
+from lbservice.registry.events import Kind, Reason
+from tests.support.world import ADDRESSES, HELLO, Mode, World
+
+WORKING = {Mode.UP, Mode.SLOW_TO_ACCEPT, Mode.SLOW_HANDSHAKES}
+# These pass a check at least now and then, or late.
+MAY_PASS = WORKING | {
+    Mode.UNAUTHORIZED,
+    Mode.SLOW_CHECKS,
+    Mode.CAPACITY,
+    Mode.FLICKERS,
+    Mode.NEW_ONES_HANG,
+    Mode.NEW_ONES_CLOSE,
+}
+# How long clients may stay on a server in each mode while another works: checks, a grace, and shares.
+FREED_WITHIN = {
+    **dict.fromkeys((Mode.HUNG, Mode.VANISHED, Mode.NO_SOURCE), 8.0),
+    **dict.fromkeys((Mode.NOT_READY, Mode.UNAUTHORIZED), 12.0),
+    **dict.fromkeys((Mode.OVERLOADED, Mode.SLOW_CHECKS, Mode.NOT_LISTENING, Mode.SHUTTING_DOWN), 22.0),
+    Mode.FLICKERS: 40.0,
+}
+LEAVES_FALLBACK_WITHIN = 10.0
+# A server that has turned clients away again and again stays suspect for up to a minute.
+SUSPECT_FOR = 70.0
+ANSWERED_WITHIN = 12.0
+# A server that is well again has shown it by then.
+FORGIVEN_WITHIN = 5.0
+
+
+class AuditedWorld(World):
+    capacity = 3
+
+    def __init__(self, *args, **kwargs):
+        self.drained, self.fleet, self.broken = {}, set(), []
+        self.listed, self.known = [], set()
+        self._dialled, self._stalled = defaultdict(set), 0.0
+        # When each server's mode or role last changed, and when it was last unwell, able to pass, or not UP.
+        self._changed_at, self._unwell_at, self._passable_at, self._odd_at = (
+            defaultdict(lambda: float("-inf")) for _ in range(4)
+        )
+        self._unwell_since, self._first_seen = {}, {}
+        super().__init__(*args, **kwargs)
+        self._watch_factory()
+        self._audit_again()
+
+    @property
+    def time(self):
+        return self.clock.now - self._stalled
+
+    @property
+    def strict(self):
+        return self.registry.rules.strict
+
+    def expect(self, holds, complaint):
+        # Recorded, since the code under test may catch what is raised inside it.
+        if not holds:
+            self.broken.append(complaint)
+
+    def stall(self, seconds):
+        self._stalled += seconds + 0.5
+        self.clock.stall(seconds)
+
+    def changed(self, *addresses):
+        self._changed_at.update(dict.fromkeys(addresses, self.time))
+
+    def set_mode(self, mode, *addresses):
+        self._note_modes()
+        self.changed(*(address for address in addresses if self.mode(address) is not mode))
+        super().set_mode(mode, *addresses)
+        self._note_modes()
+
+    def set_members(self, listed, default=None, kept=()):
+        self.listed, self.known = list(listed), {*listed, *kept, default} - {None}
+        self.changed(*ADDRESSES)
+        super().set_members(listed, default, kept)
+
+    def _note_modes(self):
+        for address in ADDRESSES:
+            mode, now = self.mode(address), self.clock.now
+            if mode in MAY_PASS:
+                self._passable_at[address] = now
+            if mode is not Mode.UP:
+                self._odd_at[address] = self.time
+            if mode not in WORKING:
+                if self.time > self._unwell_at[address] + FORGIVEN_WITHIN:
+                    self._unwell_since[address] = now
+                self._unwell_at[address] = self.time
+
+    def working_for(self, seconds):
+        """The listed, undrained servers that have really worked for that long."""
+        undrained = set(self.listed) - self.drained.keys() - self.fleet
+        return {
+            a for a in undrained if self.mode(a) in WORKING and self.time >= self._changed_at[a] + seconds
+        }
+
+    # As it happens
+
+    def _watch_factory(self):
+        place, count_refusal = self.factory.place, self.factory.count_refusal
+
+        def check_place(connection):
+            server = connection.server
+            self.expect(server in self.known, "a connection was given to a removed server")
+            self.expect(server not in self.drained, "a connection was given to a drained server")
+            spared = server in self.fleet and self.working_for(LEAVES_FALLBACK_WITHIN)
+            self.expect(not spared, "a connection was given to a fleet-drained server, though another works")
+            return place(connection)
+
+        def check_refusal(kind, cause):
+            client = next((c for c in reversed(self._dialled) if c.sock not in self.sockets), None)
+            untried = self.known - self.drained.keys() - self.fleet - self._dialled.pop(client, set())
+            if self.strict:
+                untried &= self.working_for(LEAVES_FALLBACK_WITHIN)
+            self.expect(not untried, f"promise 1: a client was refused, and {untried} was not tried")
+            count_refusal(kind, cause)
+
+        self.factory.place, self.factory.count_refusal = check_place, check_refusal
+
+    def dial_for_client(self, address, done):
+        self._dialled[done.func.__self__._waiter].add(address)
+        return self.dial(address, done)
+
+    def join(self, near, far, *rest):
+        self._forget_dials(near)
+        return super().join(near, far, *rest)
+
+    def _forget_dials(self, sock):
+        for connection in [c for c in self._dialled if c.sock is sock]:
+            del self._dialled[connection]
+
+    def on_event(self, event):
+        super().on_event(event)
+        if event.kind is not Kind.CLOSED or event.reason != Reason.FAILURE:
+            return
+        self._note_modes()
+        unwell = self.time <= self._unwell_at[event.server] + FORGIVEN_WITHIN
+        self.expect(unwell, "connections were cut from a server that was well")
+        if unwell and not self.strict:
+            since = self._unwell_since[event.server]
+            refuges = [a for a in self.known - {event.server} if self._passable_at[a] > since]
+            self.expect(refuges, "promise 1: connections were cut, with nowhere better to go")
+
+    # Twice a second
+
+    def _audit_again(self):
+        self._next_audit = self.clock.callLater(0.5, self._audit_again)
+        self._note_modes()
+        streams = list(self.streams)
+        waiting = [c.sock for c in self.clients if c.says == HELLO and c.sock and not c.stream]
+        self._first_seen = {thing: self._first_seen.get(thing, self.time) for thing in (*streams, *waiting)}
+        for stream in streams:
+            self._audit_stream(stream.server, self.time - self._first_seen[stream])
+        if any(self.time > self._first_seen[sock] + ANSWERED_WITHIN for sock in waiting):
+            better = self.working_for(ANSWERED_WITHIN)
+            self.expect(not better, f"promise 2: a TLS client is still unanswered, though {better} works")
+
+    def _audit_stream(self, server, age):
+        mode, unchanged = self.mode(server), min(self.time - self._changed_at[server], age)
+        if unchanged > (limit := FREED_WITHIN.get(mode, float("inf"))):
+            better = self.working_for(limit)
+            self.expect(not better, f"promise 2: a client is on {server}, {mode}, though {better} works")
+        if server not in self.listed and unchanged > LEAVES_FALLBACK_WITHIN:
+            better = self.working_for(LEAVES_FALLBACK_WITHIN)
+            better = {a for a in better if self.time > self._odd_at[a] + SUSPECT_FOR}
+            self.expect(not better, f"promise 2: a client is on the unlisted {server}, though {better} works")
+
+    def stop(self):
+        self._next_audit.cancel()
+        super().stop()
