@@ -42,6 +42,7 @@ class ToyServer:
         self.address = Address(host, port)
         self.readiness = READY
         self.awake = threading.Event()
+        self.welcoming = threading.Event()
         self._listener: socket.socket | None = None
         self._accepting: threading.Thread | None = None
         self._connections: set[socket.socket] = set()
@@ -53,6 +54,7 @@ class ToyServer:
     def revive(self) -> None:
         self.readiness = READY
         self.awake.set()
+        self.welcoming.set()
         if self._listener is None:
             listener = socket.create_server(self.address, family=family_of(self.address.host), backlog=4096)
             self._listener, self.address = listener, Address(*listener.getsockname()[:2])
@@ -61,6 +63,10 @@ class ToyServer:
 
     def hang(self) -> None:
         self.awake.clear()
+
+    def wedge(self) -> None:
+        """Go on serving old connections, a check's too, and answer no new one."""
+        self.welcoming.clear()
 
     def stop_listening(self) -> None:
         listener, self._listener = self._listener, None
@@ -77,6 +83,7 @@ class ToyServer:
             with suppress(OSError):
                 socket.socket.shutdown(connection, socket.SHUT_RDWR)
         self.awake.set()
+        self.welcoming.set()
 
     def _accept(self, listener: socket.socket) -> None:
         while listener is self._listener:
@@ -92,6 +99,7 @@ class ToyServer:
 
     def _serve(self, connection: socket.socket, peer: Any) -> None:
         self.awake.wait()
+        self.welcoming.wait()
         with suppress(OSError), connection:
             self.handler(connection, peer, self)  # type: ignore[arg-type]
         self._connections.discard(connection)

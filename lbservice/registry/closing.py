@@ -118,9 +118,10 @@ class Closing:
         check = server.health.last_check
         if check is None or check.began <= trouble.share_closed_at:
             return 0
-        trouble.share = trouble.share or math.ceil(server.connections / self._roster.rules.guard_shares)
+        setbacks = server.setbacks
+        setbacks.share = max(setbacks.share, math.ceil(server.connections / self._roster.rules.guard_shares))
         trouble.share_closed_at = now
-        return min(trouble.share, server.connections)
+        return min(setbacks.share, server.connections)
 
     def _for_automatic_failback(self, server: Server) -> CloseOrder | None:
         if server.state is not STANDBY:

@@ -48,8 +48,7 @@ class Trouble:
     # How many checks have failed since the latest late pass, and when the first of them began.
     misses: int = 0
     missing_since: float = NEVER
-    # Under the stampede guard: how many connections make a share, and when the latest was closed.
-    share: int = 0
+    # When the stampede guard last closed a share of its connections.
     share_closed_at: float = NEVER
 
 

@@ -25,6 +25,8 @@ class Setbacks:
     stretch_began: float = NEVER
     last_failing: float = NEVER
     shutdown_announced_at: float | None = None
+    # How many connections the stampede guard closes at a time, in this stretch.
+    share: int = 0
     # These three are about the latest failure, and are spent when the server is good again.
     is_recovering: bool = False
     restarted: bool = False
@@ -34,7 +36,7 @@ class Setbacks:
     def note_fall(self, now: float, rules: Rules) -> None:
         self.falls = [*(fall for fall in self.falls[-_MOST_FALLS:] if fall > now - rules.fall_memory), now]
         if now > self.last_failing + rules.stretch_gap:
-            self.stretch_began, self.shutdown_announced_at = now, None
+            self.stretch_began, self.shutdown_announced_at, self.share = now, None, 0
         self.is_recovering, self.hold = True, None
 
     def note_recovery(self, now: float, rules: Rules) -> None:

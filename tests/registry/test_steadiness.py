@@ -34,7 +34,7 @@ def test_only_a_restart_earns_preferred(mode, state):
 
 
 def test_hold_down_grows_with_each_repeat_and_is_forgotten():
-    world, holds = World().run(5), []
+    world, holds = World([A]).run(5), []
     for pause in (0, 0, 0, 0, 301):
         outage(world.run(pause), A)
         holds.append(held_for(world, A))
