@@ -34,6 +34,7 @@ _HELP = """\
 Type a command and a server (1, 2, 3, default, or all for the first three):
   stop 1      close its port and its connections
   hang 1      accept connections, but answer nothing
+  wedge 1     serve old connections, answer no new one: watch the race rescue new clients
   fail 1      answer /readyz with 500
   shutdown 1  announce a shutdown, and go on serving
   revive 1    make it well again
@@ -44,6 +45,7 @@ Or a command alone:
 _FAULTS: dict[str, Callable[[ToyServer], None]] = {
     "stop": ToyServer.stop,
     "hang": ToyServer.hang,
+    "wedge": ToyServer.wedge,
     "fail": lambda server: setattr(server, "readiness", NOT_READY),
     "shutdown": lambda server: setattr(server, "readiness", SHUTTING_DOWN),
     "revive": ToyServer.revive,
@@ -57,15 +59,16 @@ class DemoClients:
         self.answers: Counter[str] = Counter()
         self._address = address
         self._trust = trust
-        for _ in range(_CLIENTS):
-            threading.Thread(target=self._run, daemon=True).start()
+        # One more asks once on each connection, as kubectl does.
+        for requests in [*[range(100, 600)] * _CLIENTS, range(1, 2)]:
+            threading.Thread(target=self._run, args=[requests], daemon=True).start()
 
-    def _run(self) -> None:
+    def _run(self, requests: range) -> None:
         while True:
             connection = http.client.HTTPSConnection(*self._address, timeout=45, context=self._trust)
             try:
                 with closing(connection):
-                    for _ in range(random.randint(100, 600)):
+                    for _ in range(random.choice(requests)):
                         connection.request("GET", "/")
                         self.answers[connection.getresponse().read().decode()] += 1
                         time.sleep(random.uniform(0.3, 0.7))

@@ -6,12 +6,14 @@ A peer that is alive and reads nothing still acknowledges the kernel's probes, a
 import socket
 import struct
 import sys
+from contextlib import suppress
 from enum import Enum, auto
 
 from lbservice.net.sockets import Socket
 
 # From struct tcp_info: probes, unacked, last_data_sent, last_data_recv, last_ack_recv and notsent_bytes.
 _TCP_INFO = struct.Struct("=3xB20xI16xI4xII84xI")
+_TCP_RTO_MAX_MS = 44
 
 
 class Backlog(Enum):
@@ -35,6 +37,13 @@ def backlog_of(sock: Socket) -> tuple[Backlog, float]:
     except (OSError, struct.error):
         return Backlog.DELIVERED, 0.0
     silence = min(since_data, since_ack) / 1000
-    if (unsent and probes) or (unacked and since_sent < since_ack):
+    # One probe may be lost, or go unanswered by a kernel that limits its answers.
+    if (unsent and probes > 1) or (unacked and since_sent < since_ack):
         return Backlog.UNACKNOWLEDGED, silence
     return Backlog.WAITING if unsent or unacked else Backlog.DELIVERED, silence
+
+
+def probe_often(sock: Socket, timeout: float) -> None:
+    """Left alone, the kernel's probes slow down to one in two minutes. This needs Linux 6.15."""
+    with suppress(OSError):
+        sock.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, min(max(round(1000 * timeout / 6), 1000), 120_000))

@@ -14,7 +14,7 @@ from lbservice.proxy.connection import Connection, Traffic
 from lbservice.proxy.race import Race, RaceContext
 from lbservice.proxy.relay import Relay, Stream, TransferableRelay
 from lbservice.proxy.upkeep import Limits, Upkeep
-from lbservice.registry.events import Kind, Tally
+from lbservice.registry.events import ENDED_BY_SERVER, Kind, Reason, Tally
 
 # Resetting thousands at once would stall the reactor, and their clients would overflow the backlog.
 _RESETS_PER_TURN = 128
@@ -69,6 +69,11 @@ class ProxyFactory(ServerFactory):
         ):
             if hello := connection.unanswered_hello:
                 connection.move_on(hello)
+            elif reason == Reason.FAILURE and connection.stream.server_finished:
+                self.context.tallies.add(
+                    Tally(Kind.LOST, server, ENDED_BY_SERVER, "their clients had not noticed")
+                )
+                self._condemn(connection, reason)
             else:
                 self._condemn(connection, reason)
                 closed += 1

@@ -95,6 +95,10 @@ class _End:
     def half_closed(self) -> bool:
         return self.at_eof or self.peer.at_eof
 
+    @property
+    def server_finished(self) -> bool:
+        return self.peer.at_eof
+
     def disown(self) -> None:
         self.ended = None
 

@@ -50,7 +50,7 @@ class Opening:
         "last_active",
     )
     bytes_from_server = 0
-    half_closed = False
+    half_closed = server_finished = False
 
     def __init__(self, context: RaceContext, owner: Owner, from_client: Flow) -> None:
         self._context = context

@@ -84,6 +84,10 @@ class _Stream:
     def half_closed(self) -> bool:
         return self.client.at_eof or self.server.at_eof
 
+    @property
+    def server_finished(self) -> bool:
+        return self.server.at_eof
+
     def touch(self) -> float:
         now: float = self._reactor.seconds()
         self.last_active = now

@@ -9,7 +9,7 @@ from lbservice.base.clock import Alarm
 from lbservice.base.text import span
 from lbservice.net.sockets import USUAL_DEAD_PEER_TIMEOUT, Socket, keep_alive
 from lbservice.proxy.connection import Connection, Traffic
-from lbservice.proxy.dead_peers import Backlog, backlog_of
+from lbservice.proxy.dead_peers import Backlog, backlog_of, probe_often
 from lbservice.proxy.race import RaceContext
 from lbservice.proxy.relay import Ending
 
@@ -107,6 +107,8 @@ class Upkeep:
         backlog, silence = backlog_of(sock)
         if backlog is not Backlog.DELIVERED:
             self._backlogs[sock] = backlog
+            if sock in earlier:
+                probe_often(sock, self._limits.dead_peer_timeout)
         return (
             backlog is earlier.get(sock) is Backlog.UNACKNOWLEDGED
             and silence >= self._limits.dead_peer_timeout

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from lbservice.base.address import Address
 from lbservice.base.errors import Refused
-from lbservice.base.text import plural, span
+from lbservice.base.text import exact_span, plural
 from lbservice.registry.events import Kind, Reason
 from lbservice.registry.roster import Roster
 from lbservice.registry.server import Drain
@@ -84,9 +84,9 @@ class Drains:
     def _record(self, address: Address, drain: Drain, now: float) -> None:
         row, left = self._roster.rows.get(address), drain.deadline - now
         detail = f"closes {plural(row.connections if row else 0, 'connection')} "
-        detail += f"in {span(left)}" if left > 0 else "now"
+        detail += f"in {exact_span(round(left, 1))}" if left > 0 else "now"
         if drain.over:
-            detail += f", spread over the last {span(drain.over)}"
+            detail += f", spread over the last {exact_span(drain.over)}"
         if drain.fleet or drain.forced:
             detail = f"{'forced' if drain.forced else 'fleet-wide'}; {detail}"
         reason = drain.reason or ("fleet drain" if drain.fleet else "drain")

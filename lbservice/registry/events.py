@@ -8,6 +8,8 @@ from lbservice.base.address import Address
 from lbservice.base.outcome import Outcome
 from lbservice.registry.states import State
 
+ENDED_BY_SERVER = "the server ended them"
+
 
 class Kind(StrEnum):
     ADDED = "added"
@@ -84,7 +86,7 @@ class CloseOrder:
 
 
 class Tally(NamedTuple):
-    """What the proxy counts, to make one event of each second's."""
+    """What the proxy counts, to make one event of each second's. LOST with no reason is only a maybe."""
 
     kind: Kind
     server: Address | None

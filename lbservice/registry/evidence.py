@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lbservice.base.outcome import Fault, Finding, Outcome
 from lbservice.base.text import span
-from lbservice.registry.events import Kind
+from lbservice.registry.events import ENDED_BY_SERVER, Kind
 from lbservice.registry.health import NEVER, Check, Phase, Trouble
 from lbservice.registry.roster import Roster
 from lbservice.registry.server import Server
@@ -178,9 +178,14 @@ class Evidence:
         server.ended_connections += count
         if server.ended_connections and server.failing and (trouble := server.health.trouble):
             count, server.ended_connections = server.ended_connections, 0
-            why = "the server ended them"
             self._roster.record(
-                Kind.LOST, server.address, now, why, trouble.detail, count=count, cause=trouble.cause
+                Kind.LOST,
+                server.address,
+                now,
+                ENDED_BY_SERVER,
+                trouble.detail,
+                count=count,
+                cause=trouble.cause,
             )
 
     def suspect(self, server: Server, reason: str, began: float, now: float) -> None:

@@ -272,7 +272,7 @@ class Registry:
     def note_count(self, tally: Tally, count: int, now: float) -> None:
         """Of what happened to connections without an order."""
         kind, address, reason, detail, to = tally
-        if kind is not Kind.LOST:
+        if kind is not Kind.LOST or reason:
             self._roster.record(kind, address, now, reason, detail, count=count, to=to and to.named)
         elif address is not None and address in self.servers:
             self._evidence.count_ended_connections(self.servers[address], count, now)

@@ -3,8 +3,9 @@
 import pytest
 
 from lbservice.proxy.upkeep import Limits
+from lbservice.registry.events import Kind
 from lbservice.registry.states import FAILED, PREFERRED
-from tests.support.world import A, B, C, D, Mode, World
+from tests.support.world import HELLO, A, B, C, D, Mode, World
 
 
 def test_a_slow_dial_is_raced_and_its_loser_is_not_blamed():
@@ -50,6 +51,8 @@ def test_a_winner_that_left_while_being_dialled_is_dropped(change):
     world.drain(first, 60) if change == "drain" else world.set_members([second])
     assert world.run(2) and client.server == second
     assert not world.closings
+    world.stop()
+    assert not world.sockets
 
 
 def test_a_winner_that_became_the_only_standby_is_dialled_again():
@@ -97,5 +100,40 @@ def test_a_stop_leaves_no_timer_and_no_socket(mode):
     world.add_clients(3)
     world.set_mode(mode, A, B, C)
     world.run(1).add_clients(3)
+    world.add_clients(3, says=HELLO)
     world.run(0.3).stop()
     assert (world.clock.pending, world.sockets) == ([], set())
+
+
+def test_each_extra_dial_of_a_race_takes_a_descriptor_and_gives_it_back():
+    world = World().run(3)
+    free = world.descriptors.free
+    world.set_mode(Mode.VANISHED, A, B, C)
+    world.add_clients(retry=None)
+    assert [free - world.run(0.25).descriptors.free for _ in range(2)] == [3, 4]
+    assert world.run(6).descriptors.free == free
+
+
+@pytest.mark.parametrize("change", ["drain", "fail"])
+def test_a_client_that_is_still_racing_moves_on_and_is_not_closed(change):
+    world = World([A], default=D).run(3)
+    world.set_mode(Mode.HUNG, A)
+    (client,) = world.add_clients(retry=None, says=HELLO)
+    if change == "drain":
+        world.drain(A)
+    assert world.run(3.5) and (client.server, client.cuts, world.closings) == (D, 0, [])
+
+
+def test_a_client_that_says_more_after_its_hello_stays_with_its_first_server():
+    world = World([A], default=D).run(3)
+    world.set_mode(Mode.HUNG, A)
+    (client,) = world.add_clients(retry=None, says=HELLO)
+    world.run(0.5) and client.sock.arrive(b"more")
+    assert client.server == A and {server for server, _ in world.run(5).sent} == {A}
+
+
+def test_a_hello_that_every_server_closes_on_makes_none_suspect():
+    world = World().run(3)
+    world.set_mode(Mode.NEW_ONES_CLOSE, A, B, C)
+    world.add_clients(retry=None, says=HELLO)
+    assert "without a byte" in world.run(0.1).refusals[0] and not world.said(Kind.SUSPECT)

@@ -299,6 +299,43 @@ def test_a_dead_peer_is_noticed_and_recorded(network, relay):
     service.wait_log("the client stopped answering")
 
 
+def test_a_receiver_that_reads_nothing_is_kept_until_it_is_really_gone(network, relay):
+    def serve(sock):
+        if sock.recv(1) == b"r" and reading.wait(60):
+            sock.sendall(b"%d" % len(read_all(sock)))
+        done.wait(60)
+
+    needs.program("nft")
+    reading, done = threading.Event(), threading.Event()
+    service = relay(serve, host="127.0.0.78", dead_peer_timeout=2)
+    (backend,) = service.backends
+    with service.connect() as resumed, service.connect() as abandoned:
+        resumed.sendall(b"r")
+        sent = fill(resumed)
+        # Twice the timeout, counted in checks.
+        service.wait_checks(backend, 18)
+        reading.set()
+        resumed.shutdown(socket.SHUT_WR)
+        assert int(resumed.recv(100)) == sent
+        fill(abandoned)
+        network.vanish(backend.address.host)
+        with pytest.raises(ConnectionResetError):
+            abandoned.recv(1)
+        service.wait(lambda: "dead peer" in dict(service.closings(backend)))
+    done.set()
+
+
+def test_connections_that_a_dead_server_had_finished_with_count_as_lost(relay, cleanup):
+    service = relay(lambda sock: sock.recv(1), servers=2, strict=True)
+    sock = cleanup.enter_context(service.connect())
+    sock.sendall(b"x")
+    assert sock.recv(1) == b""
+    (backend,) = [backend for backend in service.backends if service.server(backend)["connections"]]
+    backend.stop()
+    service.wait(lambda: [event["count"] for event in service.history(backend, "lost")] == [1])
+    assert not service.closings(backend)
+
+
 def test_both_sides_of_a_lasting_connection_get_keepalive(relay):
     def timers():
         ports = f"sport = :{service.listen.port} or dport = :{service.backends[0].address.port}"

@@ -2,6 +2,9 @@
 
 import ssl
 from contextlib import suppress
+from itertools import pairwise
+
+PADDING, EARLY_DATA = 21, 42
 
 
 def client_hello(context=None, session=None):
@@ -21,3 +24,8 @@ def made_hello(extensions=(), record_size=16384, random=bytes(32)):
     message = b"\1" + len(body).to_bytes(3) + body
     parts = [message[start : start + record_size] for start in range(0, len(message), record_size)]
     return b"".join(b"\x16\3\1" + len(part).to_bytes(2) + part for part in parts)
+
+
+def cut_at(data, places):
+    edges = sorted({0, len(data), *(place for place in places if place < len(data))})
+    return [data[start:end] for start, end in pairwise(edges)]

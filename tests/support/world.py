@@ -217,7 +217,7 @@ class FakeProbe:
 
 
 class FakeStream:
-    half_closed = False
+    half_closed = server_finished = False
 
     def __init__(self, world, near, far, from_server, ended, sent):
         self.server, self.from_server, self.last_active = far.server, from_server, world.clock.now
