@@ -12,12 +12,15 @@ from statistics import median
 
 from benchmarks import common
 from tests.support import needs
+from tests.support.pki import Pki
 from tests.support.servers import free_address
 
+TLS = "TLS handshakes"
 WORKLOADS = {
     "small requests, 64 connections": (["-c64"], "/"),
     "small requests, one connection": (["-c1"], "/"),
     "new connections": (["-c64", "-H", "Connection: close"], "/"),
+    TLS: (["-c64", "-H", "Connection: close"], "/"),
     "16 MiB bodies": (["-c4"], "/big"),
 }
 PEERS = ("HAProxy", "nginx")
@@ -26,28 +29,36 @@ TUNED_PEERS = ("HAProxy, 1 MiB pipes", "nginx, 64 KiB buffers")
 DIRECT = "no balancer"
 
 
-def start_backend(stack, folder, core, address=None):
+def start_backend(stack, folder, core, address=None, tls=False):
     address = address or free_address()
+    pem = Pki(folder / "pki").issue("127.0.0.1")
+    # With neither tickets nor a cache, every handshake is a full one.
+    secure = f" ssl; ssl_certificate {pem}; ssl_certificate_key {pem}; ssl_session_tickets off; ssl_session_cache off"
+    secure += "; ssl_protocols TLSv1.3"
     (folder / "big").write_bytes(bytes(16 << 20))
     paths = " ".join(
         f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
     body = (
         f"http {{ {paths} access_log off; sendfile on; keepalive_requests 100000000; keepalive_timeout 600;"
-        f" server {{ listen {address} backlog=4096; root {folder};"
+        f" server {{ listen {address} backlog=4096{secure if tls else ''}; root {folder};"
         " location = /big { } location / { return 200 ok; } } }"
     )
     stack.enter_context(common.nginx(folder, address, body, core))
     return address
 
 
-def start_balancers(stack, folder, backend, core):
+def start_balancers(stack, folder, backend, core, tls=False):
     """Name, address and process id of each."""
     for name, relay in (("lbservice", "fast"), ("lbservice, plain relay", "plain")):
-        pool = {"servers": [backend], "check": {"type": "http"}}
+        pool = {
+            "servers": [backend],
+            "check": {"type": "https", "insecure": True} if tls else {"type": "http"},
+        }
         service = stack.enter_context(common.lbservice(folder, free_address(), pool, core, relay=relay))
         yield name, service.wait_good(backend).listen, service.process.pid
     server = f" option httpchk GET /readyz\n server one {backend} check inter 1s"
+    server += " check-ssl verify none" * tls
     for name, options, tuning in (
         ("HAProxy", " option splice-auto\n", ""),
         (
@@ -79,7 +90,7 @@ def measure(address, pid, workload, seconds, core):
         "--timeout",
         "10s",
         *flags,
-        f"http://{address}{path}",
+        f"{'https' if workload == TLS else 'http'}://{address}{path}",
     ]
     report = subprocess.run(
         words, capture_output=True, text=True, check=True, **common.pinned_to(core)
@@ -103,12 +114,15 @@ def run():
     rates, costs = defaultdict(list), defaultdict(list)
     print(f"{common.hardware()}; {arguments.rounds} rounds of {arguments.seconds} s", flush=True)
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
-        backend = start_backend(stack, Path(name), load_core)
-        balancers = list(start_balancers(stack, Path(name), backend, balancer_core))
-        balancers.append((DIRECT, backend, os.getpid()))
+        rigs = {}
+        for tls in {workload == TLS for workload in workloads}:
+            backend = start_backend(stack, Path(name), load_core, tls=tls)
+            balancers = rigs[tls] = list(start_balancers(stack, Path(name), backend, balancer_core, tls))
+            balancers.append((DIRECT, backend, os.getpid()))
         for turn in range(arguments.rounds):
             first = turn % len(balancers)
             for workload in workloads:
+                balancers = rigs[workload == TLS]
                 for balancer, address, pid in balancers[first:] + balancers[:first]:
                     rate, cost = measure(address, pid, workload, arguments.seconds, load_core)
                     rates[workload, balancer].append(rate)

@@ -46,4 +46,6 @@ def backlog_of(sock: Socket) -> tuple[Backlog, float]:
 def probe_often(sock: Socket, timeout: float) -> None:
     """Left alone, the kernel's probes slow down to one in two minutes. This needs Linux 6.15."""
     with suppress(OSError):
-        sock.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, min(max(round(1000 * timeout / 6), 1000), 120_000))
+        sock.setsockopt(
+            socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, min(max(round(1000 * timeout / 6), 1000), 120_000)
+        )

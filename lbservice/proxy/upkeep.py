@@ -75,6 +75,7 @@ class Upkeep:
             # The client's socket has the usual one from its listener.
             if timeout != USUAL_DEAD_PEER_TIMEOUT:
                 keep_alive(connection.sock, timeout)
+            connection.factory.guard(connection.sock, connection.server_sock)
             if connection.stream.bytes_from_server:
                 context.registry.client_answered(connection.server, now)
             elif connection.stream.bytes_from_client and not context.stalls.stalled_since(connection.opened):
@@ -98,7 +99,8 @@ class Upkeep:
                     self._close(connection, "dead peer", Ending.SERVER_DEAD.value)
                 elif self._is_gone(connection.sock, earlier):
                     self._close(connection, "dead peer", Ending.CLIENT_DEAD.value)
-        self._swept_at = now
+        # Connections that are taken over arrive after the first sweep, and must all be looked at.
+        self._swept_at = now if self._traffic else float("-inf")
         shortest = min(half_close, idle, limits.dead_peer_timeout)
         self._sweep_alarm.set(min(max(shortest / 10, 0.05), _LONGEST_SWEEP))
 

@@ -4,7 +4,9 @@ import signal
 
 import pytest
 
+from lbservice.base.address import Address
 from tests.support.cluster import HOSTS
+from tests.support.servers import read_all
 
 pytestmark = pytest.mark.cluster
 
@@ -21,7 +23,7 @@ def calls_past_a_frozen_server(service, frozen, call):
     return set(answers)
 
 
-def test_no_kubectl_call_fails_when_its_api_server_is_frozen(cluster, make_service):
+def test_no_call_fails_when_its_server_is_frozen(cluster, make_service, raw_server):
     servers = cluster.api_servers(*HOSTS[:2])
     pool = {"servers": servers, "prefer": servers[:1], "check": {"ca": cluster.pki.ca}}
     service = make_service(pool).start().wait_good(*servers)
@@ -29,3 +31,8 @@ def test_no_kubectl_call_fails_when_its_api_server_is_frozen(cluster, make_servi
         service, servers[0], lambda: cluster.kubectl(service.listen, "get", "--raw", "/livez/ping")
     )
     assert answers == {"ok"}
+
+    silent, etcd = raw_server(read_all), Address(HOSTS[0], 2379)
+    service = make_service({"servers": [silent, etcd], "prefer": [silent]}).start().wait_good(silent, etcd)
+    assert cluster.etcdctl(service.listen, "put", "key", "value") == "OK\n"
+    service.wait(lambda: service.history(silent, "rescued"))

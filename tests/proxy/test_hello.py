@@ -1,6 +1,5 @@
 """Telling a ClientHello that is safe to repeat from everything else."""
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -27,19 +26,19 @@ def test_a_hello_is_known_at_its_last_byte_however_it_is_cut(hello, places):
 
 
 OTHERS = [
-        b"GET / HTTP/1.1\r\n",
-        b"\x16\x02\x00",
-        b"\x16\x03\x01\x00\x00",
-        b"\x17" + PLAIN[1:],
-        PLAIN[:5] + b"\2" + PLAIN[6:],
-        made_hello([(PADDING, b""), (EARLY_DATA, b"")]),
-        made_hello([(EARLY_DATA, b"")], 7),
-        PLAIN + b"\x14\3\3\0\1\1",
-        PLAIN + b"\x16",
-        PLAIN + PLAIN,
-        PLAIN[:3] + (len(PLAIN) - 4).to_bytes(2) + PLAIN[5:] + b"x",
-        PLAIN[:-42] + b"\0\x29" + PLAIN[-40:],
-        made_hello([(PADDING, bytes(LONGEST_HELLO))]),
+    b"GET / HTTP/1.1\r\n",
+    b"\x16\x02\x00",
+    b"\x16\x03\x01\x00\x00",
+    b"\x17" + PLAIN[1:],
+    PLAIN[:5] + b"\2" + PLAIN[6:],
+    made_hello([(PADDING, b""), (EARLY_DATA, b"")]),
+    made_hello([(EARLY_DATA, b"")], 7),
+    PLAIN + b"\x14\3\3\0\1\1",
+    PLAIN + b"\x16",
+    PLAIN + PLAIN,
+    PLAIN[:3] + (len(PLAIN) - 4).to_bytes(2) + PLAIN[5:] + b"x",
+    PLAIN[:-42] + b"\0\x29" + PLAIN[-40:],
+    made_hello([(PADDING, bytes(LONGEST_HELLO))]),
 ]
 
 
