@@ -33,8 +33,8 @@ def start_backend(stack, folder, core, address=None, tls=False):
     address = address or free_address()
     pem = Pki(folder / "pki").issue("127.0.0.1")
     # With neither tickets nor a cache, every handshake is a full one.
-    secure = f" ssl; ssl_certificate {pem}; ssl_certificate_key {pem}; ssl_session_tickets off; ssl_session_cache off"
-    secure += "; ssl_protocols TLSv1.3"
+    secure = f" ssl; ssl_certificate {pem}; ssl_certificate_key {pem}; ssl_protocols TLSv1.3;"
+    secure += " ssl_session_tickets off; ssl_session_cache off"
     (folder / "big").write_bytes(bytes(16 << 20))
     paths = " ".join(
         f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")

@@ -151,6 +151,3 @@ class NetworkProbe:
             )
             self._learner_tries_left = 0
             self._is_learner = self._is_learner if answer is None else answer
-
-
-make_probe = NetworkProbe

@@ -38,7 +38,8 @@ class Evidence:
         ok = self._is_pass(server, outcome)
         if ok and (began <= health.dial_failed_at or (health.last_check and began < health.last_check.began)):
             return None
-        server.check_warning = finding.warning
+        if outcome is not Outcome.TIMEOUT:
+            server.check_warning = finding.warning
         if outcome is Outcome.UNAUTHORIZED and self._another_passes(server):
             finding = replace(finding, detail=f"{finding.detail}, though another server lets it in")
         elif outcome is Outcome.UNAUTHORIZED:

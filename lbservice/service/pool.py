@@ -19,7 +19,7 @@ from lbservice.discovery.sources import Source, SourceContext
 from lbservice.fleet.member import FleetMember
 from lbservice.health.agent import AgentContext, Agents, Plan
 from lbservice.health.names import Names
-from lbservice.health.probes import make_probe
+from lbservice.health.probes import NetworkProbe
 from lbservice.net.channel import Connector
 from lbservice.net.dial import Dialer
 from lbservice.net.http import HttpClient
@@ -269,7 +269,7 @@ class Pool:
         self._discovery.configure(settings, credentials)
         if self._changed("checks", connection_inputs(settings, credentials)):
             plan = Plan(
-                lambda server: make_probe(self._connector, settings, credentials, server),
+                lambda server: NetworkProbe(self._connector, settings, credentials, server),
                 settings.check.interval,
                 settings.check.timeout,
             )

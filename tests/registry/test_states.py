@@ -193,6 +193,11 @@ def test_our_own_address_is_never_dialled_or_good():
     assert (pool.registry.dial_order(), pool.registry.status) == ([], Status.DOWN)
 
 
+def test_a_timeout_leaves_the_warning_of_the_last_answer():
+    pool = Pool([A]).check(A, DENIED, Outcome.TIMEOUT)
+    assert "lacks credentials" in pool.registry.servers[A].check_warning
+
+
 def test_a_pool_with_only_a_default_is_ok_while_that_passes():
     pool = Pool([], default=D).good(D)
     assert (pool.registry.status, pool.check(D, ERROR).registry.status) == (Status.OK, Status.FALLBACK)
