@@ -51,14 +51,15 @@ class Axis:
     def boxes(self, segments: Sequence[Segment]) -> list[Box]:
         """In drawing order."""
         bars, ticks = [], []
+        present = min(self.x(segments[-1].start), 100 - _PRESENT)
         for segment in segments[:-1]:
-            left, width = self.x(segment.start), 100 * (segment.end - segment.start) / self.length
+            left = self.x(segment.start)
+            width = min(self.x(segment.end), present) - left
             if width < _NARROWEST and segment.state in (FAILED, FLAPPING, NOT_RUNNING):
                 ticks.append(Box(min(left, 100 - _PRESENT - _NARROWEST), _NARROWEST, segment, brief=True))
             elif width > 0.01:
                 bars.append(Box(left, round(width, 3), segment))
-        left = min(self.x(segments[-1].start), 100 - _PRESENT)
-        return [*bars, Box(left, round(100 - left, 3), segments[-1]), *ticks]
+        return [*bars, Box(present, round(100 - present, 3), segments[-1]), *ticks]
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +112,6 @@ def plot_counts(swings: Sequence[Swing], axis: Axis, top: float) -> Plot:
         if swing.last < axis.start:
             path = [f"M0 {value}"]
             continue
-        path.append(f"H{left}V{low}V{high}M{right} {low}V{high}V{value}" if path else f"M{right} {value}")
+        path.append((f"H{left}" if path else "") + f"M{right} {low}V{high}V{value}")
         band.append(f"M{left} {high}H{right}V{low}H{left}Z")
     return Plot("".join(path) + "H100", top, axis, "".join(band))

@@ -42,9 +42,7 @@ class Pages:
 
     async def _page(self, request: Request, template: str, **context: Any) -> bytes:
         notice = self._notices.find(query_of(request).get("done", ""))
-        calm = (
-            all(pool.snapshot(only=()).has_good_server for pool in self._service.pools()) if notice else False
-        )
+        calm = all(pool.has_good_server for pool in self._service.pools())
         tone = "ok" if notice and notice.changed and calm else ""
         return await self._frame.page(
             request, template, notice=notice and notice.text, notice_tone=tone, **context

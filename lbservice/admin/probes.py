@@ -39,7 +39,7 @@ class Probes:
     def readyz(self, request: Request) -> bytes:
         if self._service.process().stopping:
             raise Unavailable("the service is stopping")
-        if lacking := [p.name for p in self._service.pools() if not p.snapshot(only=()).has_good_server]:
+        if lacking := [p.name for p in self._service.pools() if not p.has_good_server]:
             raise Unavailable(f"no good server in: {', '.join(lacking)}")
         request.setHeader("Content-Type", "text/plain")
         return b"ok\n"

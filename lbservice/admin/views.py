@@ -155,7 +155,9 @@ class Views:
             "records": records,
             "history_problem": problem,
             "kind": query.kind,
-            "kinds": KINDS,
+            "kinds": tuple(
+                kind for kind in KINDS if kind == query.kind or kind in self._digest.of(pool.name).kinds
+            ),
             "is_paged": paged_back or paged_forward,
             "newer": records[0].id if records and (more if paged_forward else paged_back) else None,
             "older": records[-1].id if records and (paged_forward or more) else None,

@@ -31,6 +31,7 @@ class PoolDigest:
     def __init__(self) -> None:
         self.timelines: dict[str, Timeline] = {}
         self.tracker = IncidentTracker()
+        self.kinds: set[str] = set()
         self.last_closing: Record | None = None
 
     def incidents(
@@ -60,6 +61,7 @@ class _Totals:
         self.known_since = self.known_since or record.time
         pool = self.pools[record.pool]
         pool.tracker.add(record)
+        pool.kinds.add(record.kind)
         if record.kind == Kind.CLOSED:
             pool.last_closing = record
         if not record.server:

@@ -84,6 +84,11 @@ class PoolReader:
             stampede_guard_until=Time(registry.guard.until + offset) if registry.guard.is_on else None,
         )
 
+    @property
+    def has_good_server(self) -> bool:
+        """For probes, which ask often and need no more than this."""
+        return self._registry.status in frozen.WORKING
+
     def server(self, address: Address, *, may_be_gone: bool = False) -> frozen.ServerSnapshot:
         """A change can concern a server that is gone: its drain outlasts it, or it was just emptied."""
         if not may_be_gone:

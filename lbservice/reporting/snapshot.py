@@ -18,6 +18,7 @@ class Time(float):
     """Seconds since the epoch. In JSON it is written as RFC 3339."""
 
 
+WORKING = (Status.OK, Status.DEGRADED)
 Seconds = Annotated[float, Meta(description="Seconds.")]
 StateName = Annotated[str, Meta(extra_json_schema={"enum": [state.name for state in State]})]
 
@@ -159,7 +160,7 @@ class PoolSnapshot(Struct, frozen=True):
 
     @property
     def has_good_server(self) -> bool:
-        return self.status in (Status.OK, Status.DEGRADED)
+        return self.status in WORKING
 
 
 # The rest is not part of the API.

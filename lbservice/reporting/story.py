@@ -101,7 +101,8 @@ def _connections(incident: Incident) -> str:
         clauses.append(f"{_were(lost, '' if moved else 'open connection')} lost")
     # The first release recorded no causes, and did not count what was lost either.
     elif all(failure.causes[0].cause for failure in incident.failures.values()):
-        clauses.append("none was lost" if moved or rescued else "no open connection was moved or lost")
+        yet = "" if incident.ended else " so far"
+        clauses.append("none was lost" if moved or rescued else f"no open connection was moved or lost{yet}")
     sentence = ", ".join(clauses)
     return sentence[:1].upper() + sentence[1:]
 

@@ -140,4 +140,4 @@ def test_a_brief_drop_in_connections_is_drawn_and_not_before_it_happened():
         gauge.observe(second, count)
     swings = list(gauge.swings(0))
     assert swings[-1] == Swing(43, 47, 0, 8, 8)
-    assert plot_counts(swings, Axis(20, 120), 8).path == "M0 0.0H23.0V100.0V0.0M27.0 100.0V0.0V0.0H100"
+    assert plot_counts(swings, Axis(20, 120), 8).path == "M0 0.0H23.0M27.0 100.0V0.0V0.0H100"
