@@ -1,14 +1,14 @@
 """Where log lines go, as twistd's ``--logfile``, ``--syslog`` and ``--nodaemon`` say."""
 
 import io
+import os
 import signal
 import sys
 import syslog
 from collections.abc import Callable, Mapping
+from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import IO, Any
-
-from twisted.python.logfile import LogFile
 
 from lbservice.base.errors import BadInput
 from lbservice.base.text import describe_os_error
@@ -40,16 +40,24 @@ def open_output(twistd: Mapping[str, Any]) -> Callable[[str], object]:
         return write_to(sys.stdout)
     path = Path(name or "twistd.log").absolute()
     try:
-        file = LogFile.fromFullPath(str(path), rotateLength=_ROTATE_AT, maxRotatedFiles=_ROTATED_FILES)
+        return _rotating_file(path)
     except OSError as error:
         raise BadInput(f"--logfile: cannot write {path}: {describe_os_error(error)}") from None
+
+
+def _rotating_file(path: Path) -> Callable[[str], object]:
+    """Opened for appending, unlike Twisted's own, since two processes write to it during a handover."""
+    file: Any = RotatingFileHandler(path, backupCount=_ROTATED_FILES, maxBytes=_ROTATE_AT)
     rotations: list[None] = []
     signal.signal(signal.SIGUSR1, lambda *_: rotations.append(None))
 
     def write(line: str) -> None:
-        if rotations:
+        status = os.fstat(file.stream.fileno())
+        # After --uid, the folder may be closed to us. The old file is then better than none.
+        if (rotations or status.st_size >= _ROTATE_AT) and path.is_file() and os.access(path.parent, os.W_OK):
             rotations.clear()
-            file.rotate()
-        file.write(line)
+            file.doRollover()
+            path.chmod(status.st_mode)
+        write_to(file.stream)(line)
 
     return write

@@ -18,6 +18,7 @@ from lbservice.store.database import Database, Saved
 from lbservice.store.records import Record, Unsent
 from lbservice.store.recovery import RecoveringDatabase
 from lbservice.store.retention import PruningClock
+from lbservice.store.runs import Run, Runs
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ def _damage_warning(what: str) -> str:
 class _Contents(NamedTuple):
     saved: Saved
     last_id: int
-    runs: list[tuple[float, float]]
+    runs: list[Run]
 
 
 class Store:
@@ -55,7 +56,6 @@ class Store:
 
     def __init__(self, clock: Clock, wall: WallClock, worker: Workers, path: Path) -> None:
         self._clock = clock
-        self._wall = wall
         self._worker = worker
         self._database = RecoveringDatabase(path)
         self._pruning = PruningClock(clock, wall)
@@ -73,8 +73,7 @@ class Store:
         self._problem: str | None = None
         self._replaced: str | None = None
         self._damage_logged = self._dropped = 0
-        self._started, self._started_monotonic = wall.now(), clock.seconds()
-        self._earlier_runs: list[tuple[float, float]] = []
+        self._runs = Runs(clock, wall)
         self.last_id = 0
         self.is_loaded = False
         self.on_late_load: list[Callable[[], None]] = []
@@ -101,7 +100,7 @@ class Store:
         self._unwritten.extend(unsent.records)
         self.last_id = max(self.last_id, unsent.last_id)
         # The pools never stopped, so it is the same run.
-        self._begin_run(unsent.run[0], self._earlier_runs)
+        self._runs.start_at(unsent.run[0])
 
     async def close(self) -> None:
         with suppress(Unavailable):
@@ -129,13 +128,8 @@ class Store:
         return warnings + [_damage_warning(what) for what in self._database.damage]
 
     @property
-    def runs(self) -> list[tuple[float, float]]:
-        """When the service was running, oldest first."""
-        now = self._wall.now()
-        if now < self._started:
-            # The clock was ahead at the start, and has been corrected.
-            self._begin_run(self._wall.at(self._started_monotonic), self._earlier_runs)
-        return [*self._earlier_runs, (self._started, now)]
+    def runs(self) -> list[Run]:
+        return self._runs.all()
 
     @property
     def unwritten(self) -> list[Record]:
@@ -221,14 +215,10 @@ class Store:
     def _take(self, found: _Contents) -> None:
         self._saved = found.saved | self._saved
         self.last_id = max(self.last_id, found.last_id)
-        self._begin_run(self._started, found.runs)
+        self._runs.set_earlier(found.runs)
         if last_reading := self._saved.get(_PRUNING_CLOCK) or (found.runs and found.runs[-1][1]):
             self._pruning.resume(last_reading)
         self.is_loaded = True
-
-    def _begin_run(self, started: float, earlier: list[tuple[float, float]]) -> None:
-        self._started = started
-        self._earlier_runs = [(start, min(end, started)) for start, end in earlier if start < started]
 
     def _touch(self) -> None:
         def again(_: object) -> None:

@@ -3,9 +3,9 @@
 import json
 
 
-def test_the_commands_tell_of_a_failure_and_the_report_holds_no_secret(make_service, tmp_path):
+def test_the_commands_tell_of_a_failure_and_the_report_holds_no_secret(make_service, pki, tmp_path):
     (tmp_path / "token").write_text("check-secret")
-    check = {"type": "https", "insecure": True, "token_file": tmp_path / "token", "interval": 0.1}
+    check = {"ca": pki.ca, "token_file": tmp_path / "token", "interval": 0.1}
     proxy = "http://user-secret:password-secret@127.0.0.1:2"
     service = make_service({"servers": ["127.0.0.1:1"], "check": check, "proxy": proxy})
     service.start().wait_state("127.0.0.1:1", "FAILED")

@@ -72,8 +72,8 @@ def test_an_outage_of_everything_is_one_incident():
     )
     assert incident.summary == (
         "4 servers stopped at 12:00:01; z failed (HTTP 500) at 12:00:03. 7 clients were refused (no server), "
-        "no open connection was moved or lost so far. a and z were all back at 12:00:20. b and c are not back yet. "
-        "d left the pool at 12:00:09. 2 connections moved back from the fallback."
+        "no open connection was moved or lost so far. a and z were all back at 12:00:20. "
+        "b and c are not back yet. d left the pool at 12:00:09. 2 connections moved back from the fallback."
     )
     assert (incident.ended, incident.refused, incident.closed) == (None, 7, 2)
 
