@@ -168,6 +168,8 @@ class Departure:
         finally:
             # Otherwise the line stays open, and its end tells the successor that this process has exited.
             if not self._stops_for_successor:
+                if not successor.revoke():
+                    self._exit_at_once()
                 self._successor = None
                 successor.dismiss(reason)
 

@@ -19,7 +19,7 @@ from tests.support.handover import assert_reset, fill, read_exactly, works
 from tests.support.handover_traps import RUNNER, set_trap
 from tests.support.hellos import made_hello
 from tests.support.released import unpack_release
-from tests.support.servers import Repeating, free_address, read_all
+from tests.support.servers import Repeating, echo, free_address, read_all
 from tests.support.service import BIN, QUICK, Service
 
 
@@ -239,6 +239,7 @@ def test_a_daemon_keeps_its_pid_file_and_its_user_and_admits_no_other(backend, c
     assert f"Uid:\t{pwd.getpwnam('nobody').pw_uid}" in Path(f"/proc/{pids[1]}/status").read_text()
     assert int(pid_file.read_text()) == pids[1] and service.act(backend, "drain", force=True).status == 200
 
+    assert (service.state / "handover.sock").stat().st_mode & 0o777 == 0o600
     # Another user is refused even where the files' modes let it in.
     service.state.chmod(0o755)
     (service.state / "handover.sock").chmod(0o666)
@@ -249,3 +250,21 @@ def test_a_daemon_keeps_its_pid_file_and_its_user_and_admits_no_other(backend, c
         answer, descriptors, *_ = socket.recv_fds(other, 1000, 10)
     assert b"only root and user" in answer and not descriptors
     assert works(*pair) and "Traceback" not in service.log
+
+
+def test_connections_through_an_https_proxy_are_reset_with_a_reason(make_service, raw_server, pki):
+    def tunnel_to_an_echo(sock):
+        with pki.serving().wrap_socket(sock, server_side=True) as secured:
+            secured.recv(4096)
+            secured.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            echo(secured)
+
+    server, trust = free_address(), {"SSL_CERT_FILE": str(pki.ca)}
+    service = make_service({"servers": [server], "proxy": f"https://{raw_server(tunnel_to_an_echo)}"})
+    with service.start(env=trust).wait_good(server).connect() as client:
+        client.sendall(b"x")
+        assert client.recv(1) == b"x"
+        service.take_over(env=trust)
+        assert_reset(client)
+    service.wait(lambda: service.closings(server) == [("stop", 1)])
+    assert "Took over 0 connections" in service.log
