@@ -12,17 +12,21 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from benchmarks import common
 from lbservice.cli.toy_server import NOT_READY, SHUTTING_DOWN, Handler
 from lbservice.store.database import peek
+from tests.soak.chaos_handovers import Handovers, Witnesses
+from tests.support.handover_systemd import Manager
+from tests.support.handover_traps import RUNNER
 from tests.support.namespace import private_network
 from tests.support.servers import FakeServer, Repeating, free_address
 from tests.support.service import Service, memory_kib
 
 CLIENTS = 12
+WITNESSES = 8
 MEMORY_SLACK_KIB = 4096
 _CLONE_NEWNS = 0x20000
 
@@ -97,10 +101,18 @@ class Chaos:
         service.state.mkdir()
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", service.state], check=True)
         stack.callback(subprocess.run, ["umount", "-l", service.state])
-        stack.callback(service.stop)
-        service.start()
+        self.witnesses = Witnesses(self.traffic.count)
+        service.settings["pools"]["witness"] = {
+            "listen": self.witnesses.listen,
+            "servers": [self.witnesses.server],
+        }
+        manager = stack.enter_context(closing(Manager(service, runner=RUNNER)))
+        # Inside a real unit, --take-over is refused.
+        del manager.environment["INVOCATION_ID"]
+        manager.start()
         self.listed, self.drained = set(map(str, self.servers[:3])), set()
         self.done = Counter()
+        self.handovers = Handovers(manager, self.witnesses, self.chance, self.free_the_disk, self.done)
 
     def any_server(self):
         return self.chance.choice(self.servers)
@@ -188,32 +200,38 @@ class Chaos:
             pool["absent_drains"]
         ) == self.drained
 
-    def rage(self, seconds):
+    def rage(self, seconds=0, handovers=0):
+        """Until both that time is over and that many handovers have been mixed in."""
         faults = sorted(name for name in dir(self) if name.startswith("fault_"))
         with ExitStack() as stack:
-            clients = [
-                stack.enter_context(Repeating(self.traffic.converse, 0.05, seconds + 60))
-                for _ in range(CLIENTS)
-            ]
+            talks = [self.traffic.converse] * CLIENTS + [self.witnesses.converse] * WITNESSES
+            longest = seconds + 60 * (1 + handovers)
+            clients = [stack.enter_context(Repeating(talk, 0.05, longest)) for talk in talks]
             deadline = time.monotonic() + seconds
-            while time.monotonic() < deadline:
+            while time.monotonic() < deadline or self.handovers.count < handovers:
                 name = "mend" if self.chance.random() < 0.25 else self.chance.choice(faults)
                 getattr(self, name)()
                 self.done["repairs" if name == "mend" else "faults"] += 1
+                if handovers and self.chance.random() < 0.7:
+                    self.handovers.one()
                 self.verify_changes()
+                assert not self.witnesses.wrongs, self.witnesses.wrongs
                 assert self.service.request("GET", self.chance.choice(["/", "/metrics"])).status == 200
                 assert not self.traffic.corruptions, "a corrupt byte"
                 assert "Traceback" not in self.service.log, self.service.log.partition("Traceback")[2][:3000]
                 time.sleep(self.chance.uniform(0, 1.5))
             self.calm()
-        assert not any(client.errors for client in clients)
+        assert not any(client.errors for client in clients) and not self.witnesses.wrongs
+
+    def free_the_disk(self):
+        (self.service.state / "filler").unlink(missing_ok=True)
+        self.service.wait(lambda: not any("store" in warning for warning in self.service.pool()["warnings"]))
 
     def calm(self):
-        (self.service.state / "filler").unlink(missing_ok=True)
+        self.free_the_disk()
         while self.mend() or self.drained:
             pass
         self.listed = set(map(str, self.servers[:3]))
-        self.service.wait(lambda: not any("store" in warning for warning in self.service.pool()["warnings"]))
         self.service.set_servers(*self.listed)
         self.service.settings["pools"]["api"] |= {"policy": "failover", "check": {"type": "http"}}
         assert self.service.reload().status == 200
@@ -233,6 +251,7 @@ class Chaos:
 def run():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--handovers", type=int, default=120)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--relay", default="auto")
     arguments = parser.parse_args()
@@ -246,18 +265,22 @@ def run():
         before = chaos.at_rest()
         chaos.rage(arguments.seconds)
         after = chaos.at_rest()
+        # Only now, since a new process would hide a leak.
+        chaos.rage(handovers=0 if arguments.relay == "plain" else arguments.handovers)
+        after_handovers = chaos.at_rest()
         chaos.fault_drain()
         chaos.service.restart(signal.SIGKILL)
         chaos.verify_changes()
         assert not chaos.traffic.corruptions and "Traceback" not in chaos.service.log
     print(
-        ", ".join(f"{count:,} {what}" for what, count in sorted((chaos.done + chaos.traffic.counts).items()))
+        "\n".join(f"{count:,} {what}" for what, count in sorted((chaos.done + chaos.traffic.counts).items()))
     )
     print(
         f"Descriptors {before[0]} -> {after[0]}; memory {before[1] / 1024:.1f} -> {after[1] / 1024:.1f} MiB"
     )
-    assert after[0] == before[0] and after[1] <= before[1] + MEMORY_SLACK_KIB
-    print("No corrupt byte, no traceback, and no acknowledged change lost")
+    print(f"Descriptors after the handovers: {after_handovers[0]}")
+    assert before[0] == after[0] == after_handovers[0] and after[1] <= before[1] + MEMORY_SLACK_KIB
+    print("No corrupt byte, no stream cleanly cut short, no traceback, and no acknowledged change lost")
 
 
 if __name__ == "__main__":
