@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 from twisted.internet.protocol import ServerFactory
@@ -18,6 +18,8 @@ from lbservice.registry.events import ENDED_BY_SERVER, Kind, Reason, Tally
 
 # Resetting thousands at once would stall the reactor, and their clients would overflow the backlog.
 _RESETS_PER_TURN = 128
+# Guarding takes system calls, which a connection that is over by then is spared.
+_GUARD_AFTER = 0.05
 
 
 class ProxyFactory(ServerFactory):
@@ -43,6 +45,8 @@ class ProxyFactory(ServerFactory):
         self.young = self._upkeep.young
         self._doomed: deque[Stream] = deque()
         self._reset_alarm = Alarm(context.clock, self._reset_some)
+        self._guard_alarm = Alarm(context.clock, self._guard_newcomers)
+        self._guarded_until = float("-inf")
 
     def configure(self, limits: Limits) -> None:
         self.limits = limits
@@ -89,6 +93,7 @@ class ProxyFactory(ServerFactory):
                 self.close_unordered(connection, "stop", detail)
         self.finish_closings()
         self._upkeep.stop()
+        self._guard_alarm.clear()
 
     def finish_closings(self) -> None:
         """Do now the resets, and the counting, that were put off."""
@@ -98,7 +103,7 @@ class ProxyFactory(ServerFactory):
         self.context.tallies.report()
 
     def guard(self, *socks: Socket) -> None:
-        """Have them reset if this process dies. It costs system calls, so short connections go without."""
+        """Have them reset if this process dies, so that nobody takes a cut stream for a whole one."""
         if self.transferable is not None:
             for sock in socks:
                 reset_on_close(sock)
@@ -139,6 +144,8 @@ class ProxyFactory(ServerFactory):
         traffic.connections[connection.serial] = connection
         if not self.young:
             self._upkeep.young_alarm.set_once(0.5)
+            if self.transferable:
+                self._guard_alarm.set_once(_GUARD_AFTER)
         self.young[connection] = None
         if self.handovers:
             self.guard(connection.server_sock)
@@ -157,6 +164,14 @@ class ProxyFactory(ServerFactory):
     def close_unordered(self, connection: Connection, reason: str, detail: str) -> None:
         self.context.tallies.add(Tally(Kind.CLOSED, connection.server, reason, detail))
         self._condemn(connection, reason)
+
+    def _guard_newcomers(self) -> None:
+        since, self._guarded_until = self._guarded_until, self.context.clock.seconds() - _GUARD_AFTER
+        for connection in takewhile(lambda c: c.opened > since, reversed(self.young)):
+            if connection.opened <= self._guarded_until:
+                self.guard(connection.sock, connection.server_sock)
+        if self.young:
+            self._guard_alarm.set(_GUARD_AFTER)
 
     def _condemn(self, connection: Connection, reason: str) -> None:
         self.unplace(connection)

@@ -171,7 +171,7 @@ def test_a_successor_that_hangs_with_our_sockets_in_its_hands_never_takes_charge
 
 
 def test_when_the_old_process_is_killed_its_connections_survive_or_are_reset(make_service, backend):
-    service = make_service({"servers": [backend]}).start(runner=RUNNER)
+    service = make_service({"servers": [backend], "check": QUICK}).start(runner=RUNNER)
     pair = backend.connect(service.listen)
     set_trap(service, "old", "wait", signal.SIGKILL)
     service.take_over(runner=RUNNER)
@@ -179,7 +179,12 @@ def test_when_the_old_process_is_killed_its_connections_survive_or_are_reset(mak
     set_trap(service, "old", "export", signal.SIGKILL)
     service.take_over()
     assert_reset(*pair)
-    assert works(*backend.connect(service.listen))
+
+    # A crash with no handover under way.
+    pair = backend.connect(service.listen)
+    service.wait_checks(backend, 3)
+    service.stop(signal.SIGKILL)
+    assert_reset(*pair)
 
 
 def test_of_two_successors_one_wins_and_the_other_says_why(make_service, backend):
