@@ -56,6 +56,11 @@ class Connection:
     def unanswered_hello(self) -> bytes | None:
         return self.stream.hello if isinstance(self.stream, Opening) else None
 
+    @property
+    def is_untouched(self) -> bool:
+        """Whether neither side has sent a byte yet."""
+        return isinstance(self.stream, Opening) and not self.stream.bytes_from_client
+
     def makeConnection(self, sock: Socket) -> None:
         self.sock = sock
         self.factory.admit(self)
@@ -132,8 +137,15 @@ class Connection:
             reset(self.server_sock)
             race.start_without(self.server, None)
 
+    def start_over(self) -> None:
+        """Leave the server, which has had nothing from this client, for the best one."""
+        self.stream.disown()
+        reset(self.server_sock)
+        self.factory.unplace(self)
+        self.race_again(b"")
+
     def race_again(self, hello: bytes) -> None:
-        """For a client that was handed over in the middle of a race, with what had been read from it."""
+        """For a client that has no server, with what has been read from it."""
         context = self.factory.context
         race = HandshakeRace(context, self, hello, self._header()) if hello else Race(context, self)
         self.factory.races[self] = race

@@ -66,13 +66,15 @@ class ProxyFactory(ServerFactory):
         return iter(traffic.connections.values() if traffic else ())
 
     def close(self, server: Address, count: int, serials: range, reason: str) -> int:
-        """Returns how many it closed. A client whose hello is still unanswered moves on instead."""
+        """Returns how many it closed. A client that its server has not yet answered may move on instead."""
         closed = 0
         for connection in list(
             islice((c for c in self.connections_to(server) if c.serial in serials), count)
         ):
             if hello := connection.unanswered_hello:
                 connection.move_on(hello)
+            elif reason == Reason.FAILURE and connection.is_untouched:
+                connection.start_over()
             elif reason == Reason.FAILURE and connection.stream.server_finished:
                 self.context.tallies.add(
                     Tally(Kind.LOST, server, ENDED_BY_SERVER, "their clients had not noticed")

@@ -137,3 +137,11 @@ def test_a_hello_that_every_server_closes_on_makes_none_suspect():
     world.set_mode(Mode.NEW_ONES_CLOSE, A, B, C)
     world.add_clients(retry=None, says=HELLO)
     assert "without a byte" in world.run(0.1).refusals[0] and not world.said(Kind.SUSPECT)
+
+
+def test_a_client_that_is_slow_to_send_its_hello_outlasts_its_server():
+    world = World([A], default=D).run(3)
+    world.set_mode(Mode.HUNG, A)
+    (client,) = world.add_clients(retry=None, says=b"")
+    world.run(5) and client.sock.arrive(HELLO)
+    assert world.run(0.1) and (client.server, client.cuts, world.closings) == (D, 0, [])
