@@ -17,7 +17,7 @@ from lbservice.fleet.operator.kubeconfig import choose_context
 from tests.support import needs
 from tests.support.kubeconfigs import inline
 from tests.support.servers import FakeServer
-from tests.support.service import command, environment
+from tests.support.service import BIN, command, environment
 
 PLUGIN = """#!/bin/sh
 case "$KUBERNETES_EXEC_INFO" in *ExecCredential*) ;; *) exit 1;; esac
@@ -136,6 +136,15 @@ def test_a_plugin_gives_a_token_or_a_certificate_and_no_key_is_left_on_disk(
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
     assert "ana" in str(scene.both(scene.write("conf/config", strict, user))["certificate"])
     assert not list((tmp_path / "temporary").iterdir())
+
+
+def test_a_plugins_instructions_reach_the_terminal(scene, cleanup):
+    plugin = scene.plugin({"token": "sso"})
+    plugin["exec"] |= {"command": "sh", "args": ["-c", "echo Visit the login page >&2; exit 1"]}
+    terminal, theirs = (cleanup.enter_context(os.fdopen(fd, "r+b", 0)) for fd in os.openpty())
+    words = [BIN / "lbservice", "status", "--fleet", "--kubeconfig", scene.write("config", user=plugin)]
+    assert subprocess.run(words, stderr=theirs, timeout=60).returncode == 1
+    assert terminal.read(4096).startswith(b"Visit the login page")
 
 
 def test_a_token_that_lapses_is_asked_for_again(scene):

@@ -15,7 +15,7 @@ from lbservice.base.errors import Refused, Unavailable
 from lbservice.base.text import printable
 from lbservice.discovery.asker import Status
 from lbservice.fleet.operator.kubeconfig import KubeContext
-from lbservice.fleet.operator.session import TIMEOUT, open_session, server_url, verifies
+from lbservice.fleet.operator.session import TIMEOUT, has_own_authority, open_session, server_url
 
 T = TypeVar("T")
 
@@ -76,7 +76,7 @@ class ApiClient:
     def why_not_ready(self, server: Address) -> str | None:
         """Asks that server itself, and not the kubeconfig's."""
         request = self._session.build_request("GET", f"https://{server}/readyz")
-        if not verifies(self.context):
+        if not has_own_authority(self.context):
             request.headers.pop("Authorization", None)
         try:
             response = self._session.send(request)

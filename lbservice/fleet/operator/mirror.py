@@ -17,7 +17,6 @@ T = TypeVar("T")
 _PAGE = 500
 # Each watch is asked to end this soon, so that one that has gone silent is noticed.
 _WATCH_SECONDS = 10
-_RETRY_AFTER = 1.0
 
 
 class _Metadata(Struct):
@@ -37,6 +36,22 @@ class _List(_Object):
 class _Event(Struct):
     type: str
     object: Raw
+
+
+def keep_doing(step: Callable[[], None], on_error: Callable[[str], None]) -> None:
+    """In a thread that lasts as long as the process, and at most once a second."""
+
+    def run() -> NoReturn:
+        while True:
+            began = time.monotonic()
+            try:
+                step()
+            except Exception as error:
+                # Even for a bug of ours, since what is shown would otherwise grow old without a word.
+                on_error(str(error) if isinstance(error, UserError) else f"internal error: {error!r}")
+            time.sleep(max(began + 1 - time.monotonic(), 0))
+
+    threading.Thread(target=run, daemon=True).start()
 
 
 class Mirror(Generic[T]):
@@ -70,20 +85,16 @@ class Mirror(Generic[T]):
         self._items, self._version, self.error = items, page.metadata.version, None
 
     def follow(self) -> None:
-        threading.Thread(target=self._follow, daemon=True).start()
+        keep_doing(self.catch_up, self._fail)
 
-    def _follow(self) -> NoReturn:
-        while True:
-            began = time.monotonic()
-            try:
-                if self.error or self._items is None:
-                    self.load()
-                self._watch()
-            except UserError as error:
-                self.error = str(error)
-            except Exception as error:
-                self.error = f"internal error: {error!r}"
-            time.sleep(max(began + _RETRY_AFTER - time.monotonic(), 0))
+    def catch_up(self) -> None:
+        """Lists if it must, and then watches for a while."""
+        if self.error or self._items is None:
+            self.load()
+        self._watch()
+
+    def _fail(self, cause: str) -> None:
+        self.error = cause
 
     def _watch(self) -> None:
         assert self._items is not None

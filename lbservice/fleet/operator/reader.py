@@ -4,21 +4,20 @@ import threading
 import time
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
 from msgspec import Raw, Struct
 
-from lbservice.base.errors import BadInput, NotFound, Refused, UserError
+from lbservice.base.errors import BadInput, NotFound, Refused
 from lbservice.discovery.asker import shaped
 from lbservice.discovery.kubernetes import ENDPOINTS, servers_in_endpoints
 from lbservice.fleet.operator.client import ApiClient, ApiRefused, decode
-from lbservice.fleet.operator.mirror import Mirror
+from lbservice.fleet.operator.mirror import Mirror, keep_doing
 from lbservice.fleet.operator.nodes import Fleet, Node
 from lbservice.fleet.orders import ConfigMap, OrderReader, Orders, object_path
 from lbservice.fleet.report import KEY, REPORTS, Report, parse_report
 
 _ZONE = "topology.kubernetes.io/zone"
-_POLL_ORDERS = 1.0
 
 
 class _Write(Struct):
@@ -124,17 +123,15 @@ class FleetReader:
     def follow(self) -> None:
         self._nodes.follow()
         self._reports.follow()
-        threading.Thread(target=self._poll_orders, daemon=True).start()
+        keep_doing(self._poll, self._poll_failed)
 
-    def _poll_orders(self) -> NoReturn:
+    def _poll(self) -> None:
         """Polling also shows within seconds that the API server is gone, which a quiet watch does not."""
-        while True:
-            time.sleep(_POLL_ORDERS)
-            try:
-                self.load_orders()
-                self._load_api_servers()
-            except UserError as error:
-                self._orders_error = str(error)
+        self.load_orders()
+        self._load_api_servers()
+
+    def _poll_failed(self, cause: str) -> None:
+        self._orders_error = cause
 
     def fleet(self) -> Fleet:
         """From memory, so it does not block."""

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import ssl
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -42,8 +41,13 @@ def server_url(context: KubeContext) -> str:
     return url.rstrip("/")
 
 
-def verifies(context: KubeContext) -> bool:
+def _verifies(context: KubeContext) -> bool:
     return not values.boolean(context.cluster.get("insecure-skip-tls-verify", False))
+
+
+def has_own_authority(context: KubeContext) -> bool:
+    """Then a server that passes verification is this cluster's, and not just anyone's."""
+    return _verifies(context) and any(key.startswith("certificate-authority") for key in context.cluster)
 
 
 def open_session(context: KubeContext) -> httpx.Client:
@@ -64,7 +68,7 @@ def open_session(context: KubeContext) -> httpx.Client:
 
 
 async def _credentials(context: KubeContext, url: str) -> tuple[str | None, ssl.SSLContext]:
-    cluster: Table = context.cluster | {"server": url, "insecure-skip-tls-verify": not verifies(context)}
+    cluster: Table = context.cluster | {"server": url, "insecure-skip-tls-verify": not _verifies(context)}
     user = dict(context.user)
     for key, path in (cluster | user).items():
         if key in PATH_KEYS:
@@ -111,7 +115,7 @@ def _plugin(plugin: Table, cluster: Table) -> Table:
     if values.boolean(plugin.get("provideClusterInfo") or False):
         spec["cluster"] = {key: cluster[key] for key in _TOLD_TO_PLUGINS if key in cluster}
     request = {"apiVersion": plugin["apiVersion"], "kind": "ExecCredential", "spec": spec}
-    if sys.stderr.isatty():
+    if os.isatty(2):
         # A login by device code prints its instructions there.
         words = ["sh", "-c", 'exec "$@" 2>"$0"', os.ttyname(2), *words]
     variables = [*(plugin.get("env") or []), {"name": "KUBERNETES_EXEC_INFO", "value": json.dumps(request)}]
