@@ -1,8 +1,9 @@
 """The service that ``twistd lbservice`` and ``twist lbservice`` run.
 
-``makeService`` does all that can fail: it runs while there is still a terminal to complain to, and before
+``makeService`` checks all that it can: it runs while there is still a terminal to complain to, and before
 ``--uid`` drops the right to bind ports and read keys. Threads, epoll and the database wait for
 ``startService``, which runs after the fork.
+So does the last step of a take-over.
 """
 
 import codecs

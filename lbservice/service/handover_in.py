@@ -89,10 +89,12 @@ class Arrival:
 
     def _take_over(self, balancer: Balancer, predecessor: Predecessor) -> None:
         self._parcel = predecessor.pause()
-        if self._parcel is None:
-            balancer.start()
-        else:
+        if self._parcel is not None:
             restore(balancer, self._parcel)
+        elif self._keeps_connections and predecessor.offer.keeps_connections:
+            _start_after_loss(balancer, "it died before it had packed them")
+        else:
+            balancer.start()
         predecessor.take_charge()
 
     def _start_alone(self, balancer: Balancer) -> None:
@@ -103,9 +105,7 @@ class Arrival:
                 self._parcel.close()
                 self._parcel, self._problem = None, error
         if self._problem is not None:
-            loss = f"the connections of the process before this one were reset: {self._problem}"
-            _log.warning(f"The handover failed, and {loss}")
-            balancer.start(loss)
+            _start_after_loss(balancer, str(self._problem))
         elif self._parcel is None:
             balancer.start()
 
@@ -120,6 +120,12 @@ class Arrival:
     def _adopt_ports(self, parcel: Parcel) -> None:
         for port in parcel.manifest.ports:
             self.ports.adopt(port, socket.socket(fileno=parcel.take(port.fd)))
+
+
+def _start_after_loss(balancer: Balancer, cause: str) -> None:
+    loss = f"the connections of the process before this one were reset: {cause}"
+    _log.warning(f"The handover failed, and {loss}")
+    balancer.start(loss)
 
 
 def _claim_or_find_predecessor(folder: StateFolder) -> Predecessor | None:

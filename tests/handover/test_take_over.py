@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 import shutil
 import signal
 import socket
@@ -27,6 +28,15 @@ def knocking(service):
     return Repeating(lambda: service.connect().close())
 
 
+def closed_but_polled(pid):
+    polled, held = set(), set()
+    for path in Path(f"/proc/{pid}/fdinfo").iterdir():
+        with suppress(OSError):
+            polled |= {int(inode, 16) for inode in re.findall(r"(?m)^tfd:.* ino:(\w+)", path.read_text())}
+            held.add(Path(f"/proc/{pid}/fd/{path.name}").stat().st_ino)
+    return polled - held
+
+
 def test_every_kind_of_connection_carries_on(make_service, backend):
     service = make_service({"servers": [backend]}, log={"connections": True}).start().wait_good(backend)
     idle, upload, download, asked, answered = (backend.connect(service.listen) for _ in range(5))
@@ -42,11 +52,13 @@ def test_every_kind_of_connection_carries_on(make_service, backend):
     assert old.returncode == 0 and not operator.errors and not clients.errors
     assert works(*idle)
     assert read_exactly(upload[1], len(up)) == up and read_exactly(download[0], len(down)) == down
-    for sender, receiver in (asked[::-1], answered):
-        sender.sendall(b"the rest")
+    # More than a receiver's buffer takes, so that some is still in ours when we close.
+    rest = bytes(300_000)
+    for sender in (asked[1], answered[0]):
+        sender.sendall(rest)
         sender.close()
-        assert read_all(receiver) == b"the rest"
     service.wait(lambda: service.server(backend)["connections"] == 3)
+    assert read_all(asked[0]) == read_all(answered[1]) == rest
     for sock in upload:
         sock.close()
     service.wait_log(f"{len(up) + 1} bytes sent and 0 received: both sides finished")
@@ -165,6 +177,7 @@ def test_a_successor_that_hangs_with_our_sockets_in_its_hands_never_takes_charge
         assert receiver.recv(1) == b""
     assert service.act(backend, "drain", force=True, timeout=0).status == 200
     assert_reset(*pair)
+    service.wait(lambda: not closed_but_polled(service.process.pid), "no ended socket to keep it spinning")
     hung.send_signal(signal.SIGCONT)
     assert hung.wait(30) == 1 and "has called the handover off" in service.log
     assert service.process.poll() is None
@@ -179,6 +192,7 @@ def test_when_the_old_process_is_killed_its_connections_survive_or_are_reset(mak
     set_trap(service, "old", "export", signal.SIGKILL)
     service.take_over()
     assert_reset(*pair)
+    assert "were reset: it died" in service.get("/api/pools/api/history?kind=start")["events"][0]["detail"]
 
     # A crash with no handover under way.
     pair = backend.connect(service.listen)
