@@ -75,6 +75,8 @@ class Dialer:
         self.own_listeners: Sequence[Address] = ()
 
     def dial(self, address: Address, done: Done) -> Socket | Fault | Pending:
+        if self.proxy is None and as_ip(address.host) is not None:
+            return self._dial_ip(address, done)
         if self.proxy is not None and self.proxy.applies_to(address):
             return self._own_address(address) or _run(self._through(self.proxy, address), done)
         return self._dial_directly(address.dialled, done)

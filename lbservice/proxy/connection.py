@@ -5,6 +5,7 @@ from socket import MSG_PEEK
 from typing import TYPE_CHECKING
 
 from lbservice.base.address import Address
+from lbservice.base.outcome import Fault
 from lbservice.net.proxy_protocol import client_header
 from lbservice.net.sockets import Socket, fault_of, reset
 from lbservice.proxy.handshake_race import CLOSED_WITHOUT_A_BYTE, HandshakeRace
@@ -19,6 +20,12 @@ if TYPE_CHECKING:
 
 # A server that closes a connection younger than this has most likely finished with it.
 _HELD_AFTER = 0.25
+_HELLO_BEGINS = bytes([HANDSHAKE_RECORD])
+# Looking up an enum's member costs as much as a call, and these are read for every connection.
+_PEEK = int(MSG_PEEK)
+_BY_SERVER = (Ending.SERVER_FINISHED, Ending.SERVER_RESET)
+_DEAD = (Ending.CLIENT_DEAD, Ending.SERVER_DEAD)
+_SERVER_RESET = Ending.SERVER_RESET
 
 
 class Traffic:
@@ -65,22 +72,34 @@ class Connection:
         self.sock = sock
         self.factory.admit(self)
 
-    def won(self, address: Address, sock: Socket, serial: int, now: float) -> None:
-        self.server, self.server_sock, self.serial, self.opened = address, sock, serial, now
-        factory = self.factory
-        race, traffic = factory.races.pop(self), factory.place(self)
-        if isinstance(race, HandshakeRace):
-            traffic.from_clients.bytes += 0 if address == race.first else len(race.hello)
-            self.relay(len(race.hello))
+    def dial(self) -> None:
+        """A server on this node answers at once, and that is common enough to be spared a race's cost."""
+        context = self.factory.context
+        address = context.registry.good_choice()
+        if address is None:
+            self.race_again(b"")
             return
-        if factory.limits.proxy_protocol:
-            # A failure here is the peer's reset, which the next read will meet and pass on.
-            with suppress(OSError):
-                sock.sendall(self._header())
-        if factory.limits.race_handshakes:
-            self._open(traffic)
+        self.server, began = address, context.clock.seconds()
+        result = context.dial(address, self._first_dial_ended)
+        if isinstance(result, Socket):
+            now = context.clock.seconds()
+            context.stats.succeeded.observe(now - began)
+            self._open(address, result, context.registry.connected_at_once(address, now), now)
         else:
-            self.relay(0)
+            race = self.factory.races[self] = Race(context, self)
+            race.add_dial(address, began, result)
+
+    def _first_dial_ended(self, result: Socket | Fault) -> None:
+        self.factory.races[self].dial_ended(self.server, result)
+
+    def won(self, address: Address, sock: Socket, serial: int, now: float) -> None:
+        race = self.factory.races.pop(self)
+        if not isinstance(race, HandshakeRace):
+            self._open(address, sock, serial, now)
+            return
+        self.server, self.server_sock, self.serial, self.opened = address, sock, serial, now
+        self.factory.place(self).from_clients.bytes += 0 if address == race.first else len(race.hello)
+        self.relay(len(race.hello))
 
     def lost(self, cause: str | None) -> None:
         del self.factory.races[self]
@@ -93,15 +112,21 @@ class Connection:
         version = self.factory.limits.proxy_protocol
         return client_header(version, self.client, self.sock.getsockname()) if version else b""
 
-    def _open(self, traffic: Traffic) -> None:
+    def _open(self, address: Address, sock: Socket, serial: int, now: float) -> None:
+        self.server, self.server_sock, self.serial, self.opened = address, sock, serial, now
+        limits, traffic = self.factory.limits, self.factory.place(self)
+        if limits.proxy_protocol:
+            # A failure here is the peer's reset, which the next read will meet and pass on.
+            with suppress(OSError):
+                sock.sendall(self._header())
         try:
-            first: bytes | None = self.sock.recv(1, MSG_PEEK)
+            first: bytes | None = self.sock.recv(1, _PEEK) if limits.race_handshakes else b""
         except BlockingIOError:
             first = None
         except OSError:
             self._abort(None)
             return
-        if first is not None and (not first or first[0] != HANDSHAKE_RECORD):
+        if first is not None and first != _HELLO_BEGINS:
             self.relay(0)
             return
         try:
@@ -175,16 +200,16 @@ class Connection:
         factory, server = self.factory, self.server
         context = factory.context
         now = context.clock.seconds()
-        by_server = ending is Ending.SERVER_FINISHED or ending is Ending.SERVER_RESET
+        by_server = ending in _BY_SERVER
         if self in factory.young:
             if self.stream.bytes_from_server:
                 context.registry.client_answered(server, now)
             elif by_server:
                 context.registry.client_turned_away(server, CLOSED_WITHOUT_A_BYTE, self.opened, now)
         if by_server:
-            if ending is Ending.SERVER_RESET or now - self.opened > _HELD_AFTER:
+            if ending is _SERVER_RESET or now - self.opened > _HELD_AFTER:
                 context.tallies.add(Tally(Kind.LOST, server))
-        elif ending is Ending.CLIENT_DEAD or ending is Ending.SERVER_DEAD:
+        elif ending in _DEAD:
             context.tallies.add(Tally(Kind.CLOSED, server, "dead peer", ending.value))
         factory.unplace(self)
         factory.release()

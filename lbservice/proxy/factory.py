@@ -124,8 +124,7 @@ class ProxyFactory(ServerFactory):
             descriptors.free -= 2
             if self.handovers:
                 self.guard(connection.sock)
-            race = self.races[connection] = Race(self.context, connection)
-            race.start()
+            connection.dial()
             return
         reset(connection.sock)
         self.count_refusal("limit", cause)

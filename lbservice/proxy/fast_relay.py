@@ -38,6 +38,7 @@ _BROKEN = select.EPOLLERR | select.EPOLLHUP
 _NOTHING = select.EPOLLET
 _SPLICE = os.SPLICE_F_NONBLOCK | os.SPLICE_F_MOVE
 _SHUT_WR = int(socket.SHUT_WR)
+_FINISHED, _SERVER_FINISHED = Ending.FINISHED, Ending.SERVER_FINISHED
 
 _log = Logger()
 
@@ -318,7 +319,7 @@ class FastRelay:
     def _pass_eof(self, end: _End, now: float) -> None:
         peer = end.peer
         if peer.at_eof:
-            self.close(end, Ending.SERVER_FINISHED if end.is_client else Ending.FINISHED)
+            self.close(end, _SERVER_FINISHED if end.is_client else _FINISHED)
             return
         end.at_eof, end.last = True, now
         self._plain.pop(end.fd, None)
@@ -351,7 +352,7 @@ class FastRelay:
             disconnect(end.sock)
 
     def close(self, end: _End, ending: Ending | None) -> None:
-        cleanly = ending is Ending.FINISHED or ending is Ending.SERVER_FINISHED
+        cleanly = ending is _FINISHED or ending is _SERVER_FINISHED
         for side in (end, end.peer):
             del self._ends[side.fd]
             self._plain.pop(side.fd, None)

@@ -17,6 +17,7 @@ from lbservice.net.sockets import CLIENT_OPTIONS, Socket, family_of, reset
 _ACCEPTS_PER_TURN = 32
 _BACKLOG = 65535
 _IP_FREEBIND = 15
+_STREAM = int(socket.SOCK_STREAM)
 _FIXES = {
     errno.EADDRINUSE: "stop what holds it, or choose another port",
     errno.EADDRNOTAVAIL: "use an address of this host, or set freebind = true for one that comes and goes",
@@ -86,7 +87,7 @@ class Listener:
                 if error.errno in (errno.EMFILE, errno.ENFILE):
                     self._turn_one_away()
                 return
-            sock = Socket(self._family, socket.SOCK_STREAM, 0, fd)
+            sock = Socket(self._family, _STREAM, 0, fd)
             sock.setblocking(False)
             self._on_client(sock, peer)
 

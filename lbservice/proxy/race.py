@@ -88,17 +88,21 @@ class Race:
 
     def _launch(self, address: Address) -> None:
         context = self._context
-        now = context.clock.seconds()
+        began = context.clock.seconds()
         if context.registry.is_last_resort(address):
             context.stats.last_resort += 1
+        self.add_dial(address, began, context.dial(address, partial(self.dial_ended, address)))
+
+    def add_dial(self, address: Address, began: float, result: Socket | Fault | Pending) -> None:
+        """If it is pending, ``dial_ended`` must hear of its end."""
+        context = self._context
         ticket = context.registry.dial_started(address)
-        result = context.dial(address, partial(self._answered, address))
         if isinstance(result, Pending):
             deadline = context.stalls.running_time() + context.connect_timeout
-            self._enter(address, Attempt(ticket, now, result, deadline))
+            self._enter(address, Attempt(ticket, began, result, deadline))
             self._wait()
         else:
-            self._judge(address, ticket, now, result)
+            self._judge(address, ticket, began, result)
 
     def _enter(self, address: Address, attempt: Attempt) -> None:
         # Each client comes with one descriptor to dial with.
@@ -115,7 +119,7 @@ class Race:
         self._withdraw(address).pending.cancel()
         self._context.registry.dial_abandoned(address)
 
-    def _answered(self, address: Address, result: Socket | Fault) -> None:
+    def dial_ended(self, address: Address, result: Socket | Fault) -> None:
         attempt = self._withdraw(address)
         self._judge(address, attempt.ticket, attempt.began, result)
 
@@ -181,7 +185,7 @@ class Race:
         for address, attempt in list(self._running.items()):
             if attempt.deadline - context.stalls.running_time() < 1e-6:
                 attempt.pending.cancel()
-                self._answered(
+                self.dial_ended(
                     address, Fault(Outcome.TIMEOUT, f"no connection within {span(context.connect_timeout)}")
                 )
         candidate = self._next_in_order()

@@ -25,7 +25,8 @@ class Evidence:
     def __init__(self, roster: Roster, guard: StampedeGuard) -> None:
         self._roster = roster
         self._guard = guard
-        self._client_answered_at = NEVER
+        # When any server last answered a new client promptly.
+        self.client_answered_at = NEVER
 
     # Checks
 
@@ -161,16 +162,13 @@ class Evidence:
             self._fall(server, trouble, "failed dial", now)
         self._remember(server, trouble, now)
 
-    def count_answered_client(self, server: Server, now: float) -> None:
-        server.suspicion.unanswered, self._client_answered_at = 0, now
-
     def count_unanswered_client(self, server: Server, began: float, now: float) -> None:
         """It may be a long poll or an upload, so one only brings a check forward."""
         suspicion, rules = server.suspicion, self._roster.rules
         if now >= suspicion.doubted_at + rules.doubt_every:
             suspicion.doubted_at = now
         suspicion.unanswered += 1
-        answers_are_usual = now < self._client_answered_at + rules.suspicion_memory
+        answers_are_usual = now < self.client_answered_at + rules.suspicion_memory
         if answers_are_usual and suspicion.unanswered >= rules.unanswered_clients:
             self.suspect(server, f"it left {suspicion.unanswered} new clients unanswered", began, now)
 

@@ -172,8 +172,15 @@ class Registry:
     # Dials and connections
 
     def first_choice(self) -> Address | None:
-        server = self._placement.favourite or self._placement.first()
+        server = self._placement.first()
         return server.address if server else None
+
+    def good_choice(self) -> Address | None:
+        """The first choice, if any server is good."""
+        placement = self._placement
+        if placement.favourite is not None:
+            return placement.favourite.address
+        return placement.least_loaded.first().address if placement.least_loaded else None
 
     def dial_order(self) -> list[Address]:
         return [server.address for server in self._placement.order()]
@@ -220,6 +227,18 @@ class Registry:
                 self._wake()
         return serial
 
+    def connected_at_once(self, address: Address, now: float) -> int:
+        """``dial_started`` and ``dial_won`` in one, for a dial to ``good_choice`` that needed no wait."""
+        server, roster = self.servers[address], self._roster
+        if server.state is not ACTIVE or self._placement.least_loaded:
+            serial = self.dial_won(address, self.dial_started(address), now)
+            assert serial is not None
+            return serial
+        server.connections += 1
+        server.last_turn = roster.turn = roster.turn + 1
+        roster.next_serial += 1
+        return roster.next_serial - 1
+
     def connection_closed(self, address: Address, serial: int) -> None:
         server = self.servers[address]
         server.connections -= 1
@@ -227,7 +246,8 @@ class Registry:
             for eviction in server.evictions.values():
                 if serial < eviction.before:
                     eviction.remaining -= 1
-        self._load_fell(server)
+        if self._placement.least_loaded or not server.listed:
+            self._load_fell(server)
 
     def _load_fell(self, server: Server) -> None:
         if least_loaded := self._placement.least_loaded:
@@ -254,7 +274,7 @@ class Registry:
             self._weigh(address, now, lambda s: self._evidence.suspect(s, how, began, now))
 
     def client_answered(self, address: Address, now: float) -> None:
-        self._evidence.count_answered_client(self.servers[address], now)
+        self.servers[address].suspicion.unanswered, self._evidence.client_answered_at = 0, now
 
     def client_unanswered(self, address: Address, began: float, now: float) -> None:
         self._weigh(address, now, lambda s: self._evidence.count_unanswered_client(s, began, now))

@@ -5,6 +5,7 @@ believes. Its times leave out the balancer's stalls, in which nothing can be exp
 """
 
 from collections import defaultdict
+from functools import partial
 
 from lbservice.registry.events import Kind, Reason
 from tests.support.world import ADDRESSES, HELLO, Mode, World
@@ -124,7 +125,8 @@ class AuditedWorld(World):
         self.factory.place, self.factory.count_refusal = check_place, check_refusal
 
     def dial_for_client(self, address, done):
-        self._dialled[done.func.__self__._waiter].add(address)
+        connection = done.func.__self__._waiter if isinstance(done, partial) else done.__self__
+        self._dialled[connection].add(address)
         return self.dial(address, done)
 
     def join(self, near, far, *rest):
