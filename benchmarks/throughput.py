@@ -20,7 +20,7 @@ WORKLOADS = {
     "small requests, 64 connections": (["-c64"], "/"),
     "small requests, one connection": (["-c1"], "/"),
     "new connections": (["-c64", "-H", "Connection: close"], "/"),
-    TLS: (["-c64", "-H", "Connection: close"], "/"),
+    TLS: (["-c8", "-H", "Connection: close"], "/"),
     "16 MiB bodies": (["-c4"], "/big"),
 }
 PEERS = ("HAProxy", "nginx")

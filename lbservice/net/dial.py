@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from twisted.internet.defer import CancelledError, Deferred, DeferredQueue
 from twisted.python.failure import Failure
@@ -22,6 +22,7 @@ from lbservice.net.tunnel import OutboundProxy
 RACE_DELAY = 0.25
 
 _NONBLOCKING: int = getattr(socket, "SOCK_NONBLOCK", 0)
+_QUICK_ACK: int = getattr(socket, "TCP_QUICKACK", 0)
 _STREAM = int(socket.SOCK_STREAM | _NONBLOCKING)
 _IPV4, _IPV6 = int(socket.AF_INET), int(socket.AF_INET6)
 _ON_THIS_NODE = (Outcome.LOCAL, Outcome.NO_SOURCE)
@@ -39,12 +40,20 @@ class Pending:
 
 
 Done: TypeAlias = Callable[[Socket | Fault], None]
-# Returns the result if it is known at once, and only otherwise calls back, later. The socket is connected,
-# non-blocking and unread, and the caller closes it. The caller also owns the deadline.
-Dial: TypeAlias = Callable[[Address, Done], Socket | Fault | Pending]
 
 
-def connect(dial: Dial, address: Address) -> Deferred[Socket]:
+class Dial(Protocol):
+    def __call__(
+        self, address: Address, done: Done, speaks_first: bool = False, /
+    ) -> Socket | Fault | Pending:
+        """Returns the result if it is known at once, and only otherwise calls back, later.
+
+        The socket is connected, non-blocking and unread, and the caller closes it. The caller also owns the
+        deadline. With ``speaks_first`` it has bytes to send at once, and they carry the handshake's last ACK.
+        """
+
+
+def connect(dial: Callable[[Address, Done], Socket | Fault | Pending], address: Address) -> Deferred[Socket]:
     """A dial, for those who await it."""
 
     def done(result: Socket | Fault) -> None:
@@ -74,9 +83,9 @@ class Dialer:
         self.proxy: OutboundProxy | None = None
         self.own_listeners: Sequence[Address] = ()
 
-    def dial(self, address: Address, done: Done) -> Socket | Fault | Pending:
+    def dial(self, address: Address, done: Done, speaks_first: bool = False) -> Socket | Fault | Pending:
         if self.proxy is None and as_ip(address.host) is not None:
-            return self._dial_ip(address, done)
+            return self._dial_ip(address, done, speaks_first)
         if self.proxy is not None and self.proxy.applies_to(address):
             return self._own_address(address) or _run(self._through(self.proxy, address), done)
         return self._dial_directly(address.dialled, done)
@@ -104,7 +113,7 @@ class Dialer:
                 return Fault(Outcome.OWN_ADDRESS, f"it is this pool's own listening address, {listener}")
         return None
 
-    def _dial_ip(self, address: Address, done: Done) -> Socket | Fault | Pending:
+    def _dial_ip(self, address: Address, done: Done, speaks_first: bool = False) -> Socket | Fault | Pending:
         if own := self._own_address(address):
             return own
         try:
@@ -115,6 +124,8 @@ class Dialer:
             if not _NONBLOCKING:
                 sock.setblocking(False)
             sock.setsockopt(*NO_DELAY)
+            if speaks_first and _QUICK_ACK:
+                sock.setsockopt(socket.IPPROTO_TCP, _QUICK_ACK, False)
             code = sock.connect_ex(address)
             if code in _CONNECTING:
                 # A server on this node has answered by now, and asking is cheaper than waiting.

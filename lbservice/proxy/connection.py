@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # A server that closes a connection younger than this has most likely finished with it.
 _HELD_AFTER = 0.25
+# Stands in for the first byte of a client that has reset its connection.
+_LEFT = b"left"
 _HELLO_BEGINS = bytes([HANDSHAKE_RECORD])
 # Looking up an enum's member costs as much as a call, and these are read for every connection.
 _PEEK = int(MSG_PEEK)
@@ -79,12 +81,18 @@ class Connection:
         if address is None:
             self.race_again(b"")
             return
+        if (first := self._peek()) is _LEFT:
+            reset(self.sock)
+            self.factory.release()
+            return
         self.server, began = address, context.clock.seconds()
-        result = context.dial(address, self._first_dial_ended)
+        result = context.dial(address, self._first_dial_ended, bool(first))
         if isinstance(result, Socket):
             now = context.clock.seconds()
             context.stats.succeeded.observe(now - began)
-            self._open(address, result, context.registry.connected_at_once(address, now), now)
+            self._open(
+                address, result, context.registry.connected_at_once(address, now), now, first or self._peek()
+            )
         else:
             race = self.factory.races[self] = Race(context, self)
             race.add_dial(address, began, result)
@@ -95,7 +103,7 @@ class Connection:
     def won(self, address: Address, sock: Socket, serial: int, now: float) -> None:
         race = self.factory.races.pop(self)
         if not isinstance(race, HandshakeRace):
-            self._open(address, sock, serial, now)
+            self._open(address, sock, serial, now, self._peek())
             return
         self.server, self.server_sock, self.serial, self.opened = address, sock, serial, now
         self.factory.place(self).from_clients.bytes += 0 if address == race.first else len(race.hello)
@@ -112,21 +120,26 @@ class Connection:
         version = self.factory.limits.proxy_protocol
         return client_header(version, self.client, self.sock.getsockname()) if version else b""
 
-    def _open(self, address: Address, sock: Socket, serial: int, now: float) -> None:
+    def _peek(self) -> bytes | None:
+        """The client's first byte; empty at its end of stream, and None if it has sent nothing yet."""
+        try:
+            return self.sock.recv(1, _PEEK)
+        except BlockingIOError:
+            return None
+        except OSError:
+            return _LEFT
+
+    def _open(self, address: Address, sock: Socket, serial: int, now: float, first: bytes | None) -> None:
         self.server, self.server_sock, self.serial, self.opened = address, sock, serial, now
         limits, traffic = self.factory.limits, self.factory.place(self)
         if limits.proxy_protocol:
             # A failure here is the peer's reset, which the next read will meet and pass on.
             with suppress(OSError):
                 sock.sendall(self._header())
-        try:
-            first: bytes | None = self.sock.recv(1, _PEEK) if limits.race_handshakes else b""
-        except BlockingIOError:
-            first = None
-        except OSError:
+        if first is _LEFT:
             self._abort(None)
             return
-        if first is not None and first != _HELLO_BEGINS:
+        if not limits.race_handshakes or (first is not None and first != _HELLO_BEGINS):
             self.relay(0)
             return
         try:

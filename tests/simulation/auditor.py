@@ -124,7 +124,7 @@ class AuditedWorld(World):
 
         self.factory.place, self.factory.count_refusal = check_place, check_refusal
 
-    def dial_for_client(self, address, done):
+    def dial_for_client(self, address, done, speaks_first=False):
         connection = done.func.__self__._waiter if isinstance(done, partial) else done.__self__
         self._dialled[connection].add(address)
         return self.dial(address, done)

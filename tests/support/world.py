@@ -335,7 +335,7 @@ class World:
         self._changes[change] = None
         return change
 
-    def dial(self, address, done):
+    def dial(self, address, done, speaks_first=False):
         mode = self.mode(address)
         fault = mode in _DIAL_FAULTS and Fault(_DIAL_FAULTS[mode], mode.value)
         delay = {Mode.VANISHED: 1e6, Mode.SLOW_TO_ACCEPT: 0.4}.get(mode, LATENCY)
