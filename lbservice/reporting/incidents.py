@@ -140,7 +140,12 @@ class IncidentTracker:
         if record.reason == Reason.AUTOMATIC_FAILBACK:
             if incident := self._recent(record.time, _LATE_COUNTS):
                 incident.counts[Reason.AUTOMATIC_FAILBACK] += record.closed or 0
-        elif (incident := self._failing.get(record.server)) and record.reason != "stop":
+            return
+        incident = self._failing.get(record.server)
+        if incident is None and record.reason == Reason.FAILURE:
+            # It has left the pool meanwhile, with its connections still open.
+            incident = next((i for i in reversed(self.incidents) if record.server in i.failures), None)
+        if incident and record.reason != "stop":
             incident.counts[Kind.CLOSED] += record.closed or 0
             incident.latest = incident.moved_at = record.time
             if record.target:

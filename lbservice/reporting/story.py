@@ -102,7 +102,8 @@ def _connections(incident: Incident) -> str:
     # The first release recorded no causes, and did not count what was lost either.
     elif all(failure.causes[0].cause for failure in incident.failures.values()):
         yet = "" if incident.ended else " so far"
-        clauses.append("none was lost" if moved or rescued else f"no open connection was moved or lost{yet}")
+        fate = "lost" if counts[Reason.AUTOMATIC_FAILBACK] else "moved or lost"
+        clauses.append("none was lost" if moved or rescued else f"no open connection was {fate}{yet}")
     sentence = ", ".join(clauses)
     return sentence[:1].upper() + sentence[1:]
 

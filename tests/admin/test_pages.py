@@ -79,6 +79,23 @@ def test_forms_and_notices_say_what_happened(balance, make_server, hold, tmp_pat
     assert "/undrain" in operator.get("/").text and "/undrain" not in reader.get("/").text
 
 
+def test_a_paced_drain_is_one_event_and_a_name_shows_its_addresses(make_service, pair, hold):
+    a, b = pair
+    name = f"localhost:{b.address.port}"
+    service = make_service({"servers": [a, name]}).start().wait_good(a, name)
+    service.act(a, "failback")
+    hold(service, 8)
+    service.act(a, "drain", timeout=1, over=1)
+    service.wait(lambda: not service.server(a)["connections"])
+    assert service.closings(a) == [("drain", 8)] and service.log.count("Closing ") > 1
+    assert "Last closed 8 connections" in words(service.request("GET", "/"))
+    page = service.request("GET", f"/pools/api/servers/{a}")
+    assert words(page).count("Closed ") == 1 and 'class="drained"' in page.text
+    service.wait(
+        lambda: 'id="address-127.0.0.1"' in service.request("GET", f"/pools/api/servers/{name}").text
+    )
+
+
 def test_levelling_says_so_and_discovery_takes_away_the_list_buttons(make_service, pair, tmp_path):
     a, b = pair
     (tmp_path / "list").write_text(f"{a}\n{b}\n")

@@ -59,6 +59,7 @@ def test_a_hang_a_stop_and_a_return_are_told_as_the_clients_saw_them(balance, ma
         expect(page.locator(".incidents li")).to_have_count(2)
         page.get_by_role("link", name="Pools", exact=True).click()
         expect(page.locator(".incident")).to_contain_text(latest()["summary"])
+        expect(page.locator(".remarks")).to_contain_text(["rescued 1 new connection from it"])
 
     in_browser(visit)
 

@@ -72,7 +72,7 @@ def test_an_outage_of_everything_is_one_incident():
     )
     assert incident.summary == (
         "4 servers stopped at 12:00:01; z failed (HTTP 500) at 12:00:03. 7 clients were refused (no server), "
-        "no open connection was moved or lost so far. a and z were all back at 12:00:20. "
+        "no open connection was lost so far. a and z were all back at 12:00:20. "
         "b and c are not back yet. d left the pool at 12:00:09. 2 connections moved back from the fallback."
     )
     assert (incident.ended, incident.refused, incident.closed) == (None, 7, 2)
@@ -91,6 +91,13 @@ def test_a_stop_ends_an_incident_and_a_handover_does_not():
     assert (incident.ended, incident.closed) == (None, 0)
     (incident,) = incidents(fell(0, "a"), event(5, "a", "closed", "stop", closed=1), event(5, "", "stop"))
     assert (incident.ended, incident.closed) == (NOON + 5, 0) and "was not back" in incident.summary
+
+
+def test_connections_closed_after_their_server_left_the_pool_still_count():
+    (incident,) = incidents(
+        fell(0, "a"), event(1, "a", "removed"), event(9, "a", "closed", "failure", closed=4)
+    )
+    assert incident.closed == 4
 
 
 def test_refusals_with_no_failure_are_an_incident_and_planned_work_is_not():
