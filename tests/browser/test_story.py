@@ -9,6 +9,7 @@ from datetime import datetime
 from playwright.sync_api import expect
 
 from tests.browser.test_browser import in_browser, log_in
+from tests.store.rig import flap
 from tests.support import needs
 from tests.support.servers import ask_once, free_address
 
@@ -84,6 +85,7 @@ def test_an_operator_works_over_tls_behind_nginx_with_a_prefix(
     front, cert = free_address(), pki.issue("127.0.0.1")
     service = make_service({"servers": [a, b, c]}, admin={"public_url": f"https://{front}/lb", "cert": cert})
     service.trust = pki.trusting()
+    flap(service.state / "lbservice.db", [b], 60, time.time() - 10, 3600)
     service.start()
     (tmp_path / "nginx.conf").write_text(NGINX.format(front=front, cert=cert, admin=service.admin))
     nginx = cleanup.enter_context(
@@ -95,14 +97,8 @@ def test_an_operator_works_over_tls_behind_nginx_with_a_prefix(
         with suppress(OSError):
             return ask_once(front, pki.trusting())
 
-    def make_events():
-        for _ in range(26):
-            service.act(b, "drain")
-            service.act(b, "undrain")
-
     service.wait(is_up)
-    service.wait(lambda: service.act(b, "drain").status == 200)
-    make_events()
+    service.wait(lambda: service.request("GET", "/readyz").status == 200)
 
     def visit(page):
         page.goto(f"https://{front}/lb/pools/api?range=24h")
@@ -110,7 +106,7 @@ def test_an_operator_works_over_tls_behind_nginx_with_a_prefix(
         expect(page.get_by_role("link", name="24 h")).to_have_attribute("aria-current", "true")
         older = page.get_by_role("link", name="Older", exact=True)
         older.focus()
-        service.act(b, "drain", reason="a newer event")
+        service.act(b, "drain", reason="a newer event", force=True)
         expect(page.locator("#history")).to_contain_text("a newer event")
         expect(older).to_be_focused()
 
