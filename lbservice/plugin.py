@@ -7,6 +7,7 @@ So does the last step of a take-over.
 """
 
 import codecs
+import ctypes
 import gc
 import os
 import pwd
@@ -107,11 +108,17 @@ def _ignore_repeated_stop_signals() -> None:
 @cache
 def _load_sites() -> "tuple[type[AdminSite], type[MonitorSite], Renderer]":
     """Klein and Jinja take a third of the start, so the proxy does not wait for them."""
+    # The sites speak only HTTP/1.1, and Twisted would load over 1 MiB of HTTP/2 for them.
+    sys.modules.setdefault("twisted.web._http2", None)  # type: ignore[arg-type]
     from lbservice.admin.monitor import MonitorSite
     from lbservice.admin.rendering import Renderer
     from lbservice.admin.site import AdminSite
 
-    return AdminSite, MonitorSite, Renderer()
+    renderer = Renderer()
+    # Compiling the templates leaves over 1 MiB of freed memory, which glibc keeps unless it is asked.
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+    return AdminSite, MonitorSite, renderer
 
 
 class LoadBalancerService(Service):
