@@ -1,6 +1,7 @@
 """The command line, against the real process."""
 
 import json
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -130,7 +131,7 @@ def test_the_demo_fails_over_and_cleans_up(ending, tmp_path, cleanup):
         after("hang all", "@FAILED for failure")
         wait_for(lambda: output.read_text().count("->FAILED") == 3)
         after("status", "On the default server")
-        wait_for(lambda: after("status", "") or "default: " in output.read_text().rpartition("so far")[2])
+        wait_for(lambda: after("status", "") or re.search(r"STANDBY +\d+ s +[89] ", output.read_text()))
         after("revive 2", "automatic failback")
         after("quit", "Stopped")
     else:

@@ -20,7 +20,7 @@ from tests.support.world import A, B, C, D, Mode, World
 
 NAME = Address("api.test", 6443)
 # What a new process starts afresh, or works out again at its first turn.
-NOT_CARRIED = {"version", "dials", "least_loaded", "_hellos", "_client_answered_at"}
+NOT_CARRIED = {"version", "dials", "least_loaded", "_hellos", "client_answered_at"}
 NOT_CARRIED |= {"_news_at", "_deadline", "_seeking_refuge"}
 
 

@@ -205,7 +205,16 @@ def test_of_two_successors_one_wins_and_the_other_says_why(make_service, backend
     service = make_service({"servers": [backend]})
     service.start(["--config", service.config, "--take-over"])
     pair, old = backend.connect(service.listen), service.process
+
+    def is_asking(rival):
+        with suppress(OSError):
+            return service.state in [fd.readlink() for fd in Path(f"/proc/{rival.pid}/fd").iterdir()]
+
+    # Or on a busy machine the first might finish before the second has begun.
+    old.send_signal(signal.SIGSTOP)
     rivals = [service.launch_successor() for _ in range(2)]
+    service.wait(lambda: all(map(is_asking, rivals)))
+    old.send_signal(signal.SIGCONT)
     service.wait(lambda: old.poll() is not None and any(rival.poll() for rival in rivals), timeout=60)
     (winner,) = (rival for rival in rivals if rival.poll() is None)
     assert "--take-over changed nothing" in service.log and works(*pair)

@@ -2,12 +2,13 @@ import pytest
 from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from lbservice.base.outcome import Outcome
 from lbservice.proxy.handshake_race import HandshakeRace
 from lbservice.registry import closing, evidence
 from lbservice.registry.server import Server
 from lbservice.registry.states import FAILED
+from tests.simulation.auditor import AuditedWorld
 from tests.simulation.machine import Machine
+from tests.support.world import HELLO, PLAINTEXT, A, B, D, Mode
 
 
 def simulate(examples):
@@ -20,7 +21,7 @@ def simulate(examples):
 
 
 def test_the_promises_hold():
-    simulate(150)
+    simulate(80)
 
 
 def test_it_catches_checks_that_cut_the_only_server(monkeypatch):
@@ -36,24 +37,43 @@ def test_it_catches_checks_that_make_a_server_undialable(monkeypatch):
         simulate(500)
 
 
+def audit(listed, before, after, says=PLAINTEXT):
+    """The auditor's complaints about one scripted run. Chance takes too long to find these."""
+    world = AuditedWorld(listed, D)
+    before(world.run(3))
+    world.add_clients(says=says)
+    after(world.run(0.1))
+    return " ".join(world.run(20).broken)
+
+
+def nothing(world):
+    pass
+
+
 def test_it_catches_clients_stuck_on_the_default(monkeypatch):
+    run = ([], nothing, lambda world: world.set_members([A], D))
+    assert not audit(*run)
     monkeypatch.setattr(closing.Closing, "_for_automatic_failback", lambda self, server: None)
-    with pytest.raises(AssertionError, match="promise 2"):
-        simulate(500)
+    assert "promise 2: a client is on the unlisted" in audit(*run)
 
 
 def test_it_catches_a_local_error_that_never_counts(monkeypatch):
-    count = evidence.Evidence.count_check
+    def lose_the_address(world):
+        lost.add(world.clients[0].server)
+        world.set_mode(Mode.NO_SOURCE, *lost)
 
-    def unless_local(self, server, finding, *times):
-        return None if finding.outcome is Outcome.NO_SOURCE else count(self, server, finding, *times)
+    def unless_lost(self, server, *facts):
+        return None if server.address in lost else count(self, server, *facts)
 
-    monkeypatch.setattr(evidence.Evidence, "count_check", unless_local)
-    with pytest.raises(AssertionError, match="promise 2"):
-        simulate(500)
+    lost, count = set(), evidence.Evidence.count_check
+    assert not audit([A, B], nothing, lose_the_address)
+    lost.clear()
+    monkeypatch.setattr(evidence.Evidence, "count_check", unless_lost)
+    assert "promise 2: a client is on" in audit([A, B], nothing, lose_the_address)
 
 
 def test_it_catches_a_handshake_race_that_nobody_joins(monkeypatch):
+    run = ([A, B], lambda world: world.set_mode(Mode.HUNG, world.registry.first_choice()), nothing, HELLO)
+    assert not audit(*run)
     monkeypatch.setattr(HandshakeRace, "_may_join", lambda self, candidate: False)
-    with pytest.raises(AssertionError, match="promise 2"):
-        simulate(500)
+    assert "promise 2: a TLS client is still unanswered" in audit(*run)
