@@ -104,8 +104,13 @@ def test_the_doctor_gives_each_problem_its_fix(make_server, pki, tmp_path):
     )
 
 
-@pytest.mark.parametrize("ending", ["quit", "signal"])
-def test_the_demo_fails_over_and_cleans_up(ending, tmp_path, cleanup):
+def test_the_demo_fails_over_and_cleans_up(tmp_path, cleanup):
+    # One after the other, since two demos that start together would both choose the usual ports.
+    for ending in ("quit", "signal"):
+        play_the_demo(ending, tmp_path, cleanup)
+
+
+def play_the_demo(ending, tmp_path, cleanup):
     output = tmp_path / "output"
     demo = subprocess.Popen(
         [BIN / "lbservice", "demo"],

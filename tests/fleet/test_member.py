@@ -25,6 +25,8 @@ def credentials(api, pki, tmp_path):
 @pytest.fixture
 def scene(api, credentials, make_server, make_service):
     other = make_server("other")
+    # Left alone it would answer anything with 200, and be taken for an API server.
+    other.routes |= dict.fromkeys(api.routes, (503, ""))
     pool = {"servers": [api, other], "discovery": "none", "fleet": True, "check": QUICK}
     return make_service({"kubeconfig": credentials("first"), **pool}), other
 
