@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks import common
-from benchmarks.faults import FAULTS, MEASURES, NEVER
+from benchmarks.faults import FAULTS, HEAVY, MEASURES, NEVER
 from benchmarks.scene import BALANCERS, Scene
 from tests.support.namespace import private_network
 
@@ -43,10 +43,14 @@ def run():
     plays = [(fault, balancer) for _ in range(arguments.rounds) for fault in faults for balancer in balancers]
     print(f"{common.hardware()}; the range of {arguments.rounds} rounds", flush=True)
     results = defaultdict(list)
-    with private_network(), ProcessPoolExecutor(arguments.at_once, max_tasks_per_child=1) as pool:
-        for (fault, balancer), result in zip(plays, pool.map(play, *zip(*plays, strict=True)), strict=True):
-            for measure, value in result.items():
-                results[fault, measure, balancer].append(value)
+    for is_heavy, at_once in ((False, arguments.at_once), (True, 1)):
+        with private_network(), ProcessPoolExecutor(at_once, max_tasks_per_child=1) as pool:
+            chosen = [
+                (fault, balancer) for fault, balancer in plays if (FAULTS[fault][0] in HEAVY) == is_heavy
+            ]
+            for (fault, balancer), result in [(each, pool.submit(play, *each)) for each in chosen]:
+                for measure, value in result.result().items():
+                    results[fault, measure, balancer].append(value)
     rows, missed = [], []
     for fault in faults:
         for number, (measure, limit) in enumerate(FAULTS[fault][1].items()):

@@ -372,6 +372,8 @@ FAULTS = {
     "Checks are reloaded every second, and it hangs": (reloaded, {"freed": 3}),
     "An upload's receiver reads nothing for 36 s": (receiver_pauses, {"cut": 0}),
 }
+# These keep the machine busy, so any play beside them would measure that.
+HEAVY = {overload, crowd_meets_a_hang}
 MEASURES = {
     "freed": "seconds until freed",
     "avoided": "seconds until avoided",

@@ -42,7 +42,12 @@ def at_rest(folder, core):
     pool = {"servers": servers, "check": {"ca": pki.ca}}
     with common.lbservice(folder, free_address(), pool, core) as service:
         service.wait_good(*servers).request("GET", "/")
-        yield "CPU at rest, three HTTPS-checked servers", cpu_share(service.process.pid, 20)
+        # Checks rest once their server has passed for a minute.
+        time.sleep(65)
+        for server in servers:
+            server.requests.clear()
+        yield "CPU at rest, three HTTPS-checked servers", cpu_share(service.process.pid, 30)
+        yield "Checks a second, to all three", f"{sum(len(server.requests) for server in servers) / 30:.2f}"
         yield "Resident memory at rest", f"{memory_kib(service.process.pid) / 1024:.1f} MiB"
 
     def answers():

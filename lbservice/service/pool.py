@@ -199,8 +199,8 @@ class Pool:
         self.factory.stop(why)
         for part in (self._agents, self._discovery, self._fleet, self.credential_watch, self.trends):
             part.stop()
-        for helper in (self._refusals, self._rules, self._names):
-            helper.stop()
+        for part in (self._refusals, self._rules, self._names):
+            part.stop()
         self._recorder.stop(why)
         self._resources.store.on_late_load.remove(self._apply_saved)
         self._resources.descriptors.reserve(self.name, 0)

@@ -7,8 +7,6 @@ import sys
 from contextlib import suppress
 from importlib.metadata import version
 
-import pytest
-
 from tests.support.pki import Pki
 from tests.support.programs import run
 from tests.support.servers import free_address
