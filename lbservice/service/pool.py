@@ -197,9 +197,8 @@ class Pool:
     def stop(self, why: str) -> None:
         self.driver.stop()
         self.factory.stop(why)
-        for part in (self._agents, self._discovery, self._fleet, self.credential_watch, self.trends):
-            part.stop()
-        for part in (self._refusals, self._rules, self._names):
+        askers = (self._agents, self._discovery, self._fleet, self._rules, self._names)
+        for part in (*askers, self.credential_watch, self.trends, self._refusals):
             part.stop()
         self._recorder.stop(why)
         self._resources.store.on_late_load.remove(self._apply_saved)
