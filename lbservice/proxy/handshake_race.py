@@ -52,11 +52,20 @@ class HandshakeRace(Race):
         self._stop_listening()
         super().cancel()
 
+    def _step(self) -> None:
+        # A server may sit on the hello for ever, while one that turned the client away has recovered.
+        for address, tried_at in list(self._tried.items()) if self._greeted else ():
+            if address not in self._running and self._context.registry.has_passed_since(address, tried_at):
+                self._give_another_turn(address)
+        super()._step()
+
     def _may_join(self, candidate: Address) -> bool:
         registry = self._context.registry
         if not super()._may_join(candidate):
             return False
-        return not self._greeted or registry.may_repeat_hello(candidate, self._running)
+        # A closer's next turn is paced by its checks, and must not use up the other clients' budget.
+        is_free = not self._greeted or candidate in self._closers
+        return is_free or registry.may_repeat_hello(candidate, self._running)
 
     def _connected(self, address: Address, ticket: int, began: float, sock: Socket, now: float) -> None:
         data = self._header + self.hello
@@ -126,6 +135,7 @@ class HandshakeRace(Race):
             return
         super()._report_losers(winner, began, now)
         # Only now, since every server closes on a client whose hello is at fault.
+        self._closers.pop(winner, None)
         for address, since in self._closers.items():
             self._context.registry.client_turned_away(address, CLOSED_WITHOUT_A_BYTE, since, now)
 

@@ -66,7 +66,8 @@ class Race:
         self._waiter = waiter
         # Oldest first.
         self._running: dict[Address, Attempt] = {}
-        self._tried: set[Address] = set()
+        # When each last began or failed.
+        self._tried: dict[Address, float] = {}
         self._queue: list[Address] = []
         self._version = -1
         self._cause = "no server can be tried: there is none, or all are drained"
@@ -107,7 +108,7 @@ class Race:
     def _enter(self, address: Address, attempt: Attempt) -> None:
         # Each client comes with one descriptor to dial with.
         self._context.descriptors.free -= bool(self._running)
-        self._tried.add(address)
+        self._tried[address] = attempt.began
         self._running[address] = attempt
 
     def _withdraw(self, address: Address) -> Attempt:
@@ -135,7 +136,7 @@ class Race:
             self._connected(address, ticket, began, result, now)
 
     def _go_on_without(self, address: Address, cause: str) -> None:
-        self._tried.add(address)
+        self._tried[address] = self._context.clock.seconds()
         self._cause = f"every server was tried; the last, {address}: {cause}"
         # By way of the reactor, so that a long list of refusing servers does not hold it up.
         self._wake_in(0)
@@ -145,8 +146,7 @@ class Race:
         if serial is None:
             # It was drained or removed meanwhile. If it is now a standby, it gets another turn at that rank.
             reset(sock)
-            self._tried.discard(address)
-            self._version = -1
+            self._give_another_turn(address)
             self._wake_in(0)
             return
         if self._alarm is not None:
@@ -156,6 +156,10 @@ class Race:
 
     # In a dial race, to connect is to win.
     _connected = _win
+
+    def _give_another_turn(self, address: Address) -> None:
+        self._tried.pop(address, None)
+        self._version = -1
 
     def _report_losers(self, winner: Address, began: float, now: float) -> None:
         context = self._context

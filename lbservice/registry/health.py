@@ -70,6 +70,9 @@ class Health:
     def late_pass(self) -> Check | None:
         return self.trouble.late_pass if self.trouble else None
 
+    def has_passed_since(self, moment: float) -> bool:
+        return self.phase is Phase.PASSING and self.last_check is not None and self.last_check.began > moment
+
     def note_pass(self, now: float, rules: Rules) -> None:
         self.passes += 1
         self.trouble = None

@@ -264,6 +264,10 @@ class Registry:
         """A yes is spent from the pool's budget for extra ClientHellos."""
         return self._hellos.spend(self.servers[candidate], [self.servers[address] for address in racing])
 
+    def has_passed_since(self, address: Address, moment: float) -> bool:
+        server = self.servers.get(address)
+        return server is not None and server.health.has_passed_since(moment)
+
     def race_lost(self, address: Address, how: str, began: float, now: float) -> None:
         """Another server has quickly answered a client that this one did not."""
         self._hellos.refill(self.rules)

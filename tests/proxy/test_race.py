@@ -124,6 +124,16 @@ def test_a_client_that_is_still_racing_moves_on_and_is_not_closed(change):
     assert world.run(3.5) and (client.server, client.cuts, world.closings) == (D, 0, [])
 
 
+@pytest.mark.parametrize("fault", [Mode.DEAD, Mode.NEW_ONES_CLOSE])
+def test_a_client_that_waits_on_the_last_server_goes_to_one_that_it_has_tried_once_that_recovers(fault):
+    world = World([A], default=D).run(3)
+    world.set_mode(fault, A)
+    world.set_mode(Mode.NEW_ONES_HANG, D)
+    (client,) = world.add_clients(retry=None, says=HELLO)
+    world.run(5).set_mode(Mode.UP, A)
+    assert world.run(5) and (client.server, client.cuts) == (A, 0)
+
+
 def test_a_client_that_says_more_after_its_hello_stays_with_its_first_server():
     world = World([A], default=D).run(3)
     world.set_mode(Mode.HUNG, A)

@@ -7,7 +7,7 @@ import random
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from tests.simulation.machine import Machine
@@ -17,6 +17,8 @@ BATCH = settings(
     stateful_step_count=200,
     deadline=None,
     database=None,
+    # Shrinking a run of this length takes many minutes, and gains little.
+    phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 
