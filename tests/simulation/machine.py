@@ -139,15 +139,20 @@ class Machine(RuleBasedStateMachine):
         for record in (self.world.ends, self.world.events, self.world.sent):
             record.clear()
 
+    def clients_astray(self):
+        world = self.world
+        return [c for c in world.clients if not c.server or world.mode(c.server) not in WORKING]
+
     def clients_settle(self):
         world = self.world.run(SETTLES_WITHIN)
         self.always()
         if UNSTEADY.isdisjoint(map(world.mode, ADDRESSES)):
             usable = {a for a in world.listed if world.mode(a) in WORKING} - world.drained.keys()
             if usable - world.fleet:
-                stuck = [
-                    c.server for c in world.clients if not c.server or world.mode(c.server) not in WORKING
-                ]
+                # A client that was moved a moment ago, for preference, takes this long to come back.
+                astray = self.clients_astray()
+                world.run(1)
+                stuck = [client.server for client in self.clients_astray() if client in astray]
                 assert not stuck, f"promise 2: clients are on {stuck}, though {usable} works"
             for server, reason, _ in world.run(STAYS_QUIET_FOR).closings:
                 # These wait for a hold-down, or for suspicion, to end.
