@@ -7,6 +7,7 @@ import tomllib
 
 import pytest
 
+from tests.node.artifacts import copy_checkout
 from tests.support import needs
 from tests.support.programs import run
 from tests.support.service import BIN
@@ -27,8 +28,7 @@ def _floors():
 @pytest.mark.parametrize("source", ["wheel at the lowest versions", "git at the newest"])
 def test_it_runs_when_installed(source, tmp_path, make_service, make_server, hold, pki):
     copy, venv = tmp_path / "copy", tmp_path / "venv"
-    unwanted = shutil.ignore_patterns(".*", "__pycache__", "dropin.cache", "dist", "state", "venv")
-    shutil.copytree(needs.ROOT, copy, ignore=unwanted)
+    copy_checkout(copy)
     run(BIN / "uv", "venv", "--python", sys.executable, venv)
     install = [BIN / "uv", "pip", "install", "--python", venv]
     if source.startswith("wheel"):

@@ -1,0 +1,75 @@
+"""A Debian virtual machine under qemu's emulation, wired to the test's own network namespace."""
+
+import re
+import subprocess
+import textwrap
+
+from tests.node.image import GATEWAY, NODE_ADDRESS, machine_files
+from tests.support import needs
+from tests.support.programs import run
+from tests.support.waiting import wait_for
+
+# Emulation is ten to fifty times slower than the host.
+PATIENCE = 900
+
+
+def documented(page, heading):
+    """The shell blocks under a heading of the docs, with the example addresses made the test's."""
+    text = (needs.ROOT / "docs" / page).read_text()
+    section = re.split(r"^#+ ", text.partition(f"# {heading}\n")[2], flags=re.MULTILINE)[0]
+    blocks = re.findall(r"```sh\n(.*?) *```", section.replace("192.0.2.1", "10.99.0."), re.DOTALL)
+    assert blocks, f"{page} has no commands under {heading}"
+    return [textwrap.dedent(block) for block in blocks]
+
+
+class Machine:
+    def __init__(self, folder, network, cleanup):
+        files, self.console = machine_files(), folder / "console.log"
+        network.ip("tuntap", "add", "tap0", "mode", "tap")
+        network.ip("address", "add", f"{GATEWAY}/24", "dev", "tap0")
+        network.ip("link", "set", "tap0", "up")
+        self.ssh_config = folder / "ssh_config"
+        self.ssh_config.write_text(
+            f"Host worker\nHostName {NODE_ADDRESS}\nUser root\nIdentityFile {files / 'key'}\n"
+            "IdentitiesOnly yes\nBatchMode yes\nStrictHostKeyChecking no\nUserKnownHostsFile /dev/null\n"
+            "LogLevel ERROR\nConnectTimeout 60\nServerAliveInterval 30\nKexAlgorithms curve25519-sha256\n"
+        )
+        options = {
+            "-accel": "tcg,thread=multi",
+            "-smp": "2",
+            "-m": "3G",
+            "-display": "none",
+            "-serial": f"file:{self.console}",
+            "-kernel": files / "vmlinuz",
+            "-initrd": files / "initrd.img",
+            "-append": "root=/dev/vda rw console=ttyS0 mitigations=off",
+            "-drive": f"file={files / 'disk'},format=raw,if=virtio,snapshot=on",
+            "-nic": "tap,ifname=tap0,script=no,downscript=no,model=virtio-net-pci",
+            "-device": "virtio-rng-pci",
+        }
+        words = [str(word) for option in options.items() for word in option]
+        self._qemu = subprocess.Popen(
+            [needs.program("qemu-system-x86_64"), "-nodefaults", *words], stdin=subprocess.DEVNULL
+        )
+        cleanup.enter_context(self._qemu)
+        cleanup.callback(self._qemu.kill)
+
+    def attempt(self, script):
+        """Runs it as root, and stops at the first command that fails."""
+        words = [needs.program("ssh"), "-F", self.ssh_config, "worker", 'bash -ec "$(cat)"']
+        return subprocess.run(words, input=script, capture_output=True, text=True, timeout=PATIENCE)
+
+    def run(self, script):
+        done = self.attempt(script)
+        assert done.returncode == 0, f"{script}\n{done.stdout}{done.stderr}"
+        return done.stdout.strip()
+
+    def put(self, source, target):
+        run(needs.program("scp"), "-F", self.ssh_config, source, f"worker:{target}")
+
+    def wait(self, script):
+        def works():
+            assert self._qemu.poll() is None, "qemu has exited"
+            return self.attempt(script).returncode == 0
+
+        wait_for(works, script, PATIENCE, lambda: self.console.read_text(errors="replace")[-3000:])
