@@ -9,11 +9,11 @@ demo: .venv/.base
 # Most tests wait on real timers, so they share the cores. API servers would starve them, and run afterwards.
 test: .venv/.test
 	$(BIN)/pytest -q -n 4 -m "not cluster"
-	$(BIN)/pytest -q -m cluster -n 2 --dist loadfile
+	$(BIN)/pytest -q -m cluster -n 2 --dist loadfile tests/cluster
 
 # A real kubelet in a virtual machine. Needs root and `.ci/install-tools node`, and takes many minutes.
 test-node: .venv/.test
-	CI=true $(BIN)/pytest -x -v -s tests/node/scenario.py
+	CI=true $(BIN)/pytest -x -v -s tests/node/playbook.py tests/node/scenario.py
 
 deb: | $(BIN)/python
 	deploy/debian/build $(BIN)/pip dist

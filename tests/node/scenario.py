@@ -16,8 +16,7 @@ from tests.node.image import machine_files
 from tests.node.machine import PATIENCE, Machine, documented
 from tests.support import needs
 from tests.support.namespace import private_network
-from tests.support.programs import run
-from tests.support.service import command, environment
+from tests.support.service import command
 from tests.support.waiting import wait_for
 
 SETTINGS = "/etc/lbservice/lbservice.toml"
@@ -243,29 +242,3 @@ def test_the_static_pod_carries_the_kubelet_that_runs_it(node):
     node.wait(lambda: phase() == "Running", "the mirror pod")
     node.run("rm /etc/kubernetes/manifests/lbservice.yaml")
     node.machine.wait("! pgrep -f 'lbservice ru[n]'")
-
-
-def test_the_playbook_installs_and_its_second_run_changes_nothing(node):
-    (node.folder / "inventory").write_text(
-        "[lbservice]\nworker ansible_python_interpreter=/usr/bin/python3\n"
-    )
-    (node.folder / "lbservice.toml").write_text(node.run(f"cat {SETTINGS}\nrm {SETTINGS}"))
-    (node.folder / "lbservice.deb").symlink_to(node.package)
-    (node.folder / "deploy").symlink_to(needs.ROOT / "deploy")
-    needs.program("ansible-playbook")
-    ansible = {
-        "ANSIBLE_SSH_ARGS": f"-F {node.machine.ssh_config}",
-        "ANSIBLE_PIPELINING": "true",
-        "ANSIBLE_TIMEOUT": "120",
-        "ANSIBLE_HOME": str(node.folder / "ansible"),
-        "LC_ALL": "C.UTF-8",
-    }
-    line = documented("deploying.md", "Many nodes, with Ansible")[0].strip() + " -e default=10.99.0.5:6443"
-
-    def changes():
-        done = run("bash", "-c", line, cwd=node.folder, env=environment(node.folder, **ansible), input="")
-        return int(re.search(r"worker +: ok=\d+ +changed=(\d+)", done.stdout)[1])
-
-    assert changes() > 0
-    node.wait_served()
-    assert changes() == 0

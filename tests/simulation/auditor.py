@@ -46,6 +46,7 @@ class AuditedWorld(World):
         self._changed_at, self._unwell_at, self._passable_at, self._odd_at = (
             defaultdict(lambda: float("-inf")) for _ in range(4)
         )
+        self._slow_at = defaultdict(lambda: float("-inf"))
         self._unwell_since, self._first_seen = {}, {}
         super().__init__(*args, **kwargs)
         self._watch_factory()
@@ -87,6 +88,8 @@ class AuditedWorld(World):
             mode, now = self.mode(address), self.clock.now
             if mode in MAY_PASS:
                 self._passable_at[address] = now
+            if mode is Mode.SLOW_CHECKS:
+                self._slow_at[address] = self.time
             if mode is not Mode.UP:
                 self._odd_at[address] = self.time
             if mode not in WORKING:
@@ -165,7 +168,11 @@ class AuditedWorld(World):
 
     def _audit_stream(self, server, age):
         mode, unchanged = self.mode(server), min(self.time - self._changed_at[server], age)
-        if unchanged > (limit := FREED_WITHIN.get(mode, float("inf"))):
+        limit = FREED_WITHIN.get(mode, float("inf"))
+        if self._changed_at[server] <= self._slow_at[server] + FORGIVEN_WITHIN:
+            # It was slow until this fault, so its next check is given as long as a slow one takes.
+            limit = max(limit, FREED_WITHIN[Mode.SLOW_CHECKS])
+        if unchanged > limit:
             better = self.working_for(limit)
             self.expect(not better, f"promise 2: a client is on {server}, {mode}, though {better} works")
         if server not in self.listed and unchanged > LEAVES_FALLBACK_WITHIN:

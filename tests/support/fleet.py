@@ -4,6 +4,7 @@ import ctypes
 import http.client
 import json
 import re
+import signal
 import socket
 import subprocess
 from contextlib import closing
@@ -164,6 +165,8 @@ class RealFleet:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
+            # A test run that was started in the background ignores SIGINT, and would pass that on.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         self._cleanup.enter_context(process)
         self._cleanup.callback(process.kill)
