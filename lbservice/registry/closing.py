@@ -48,8 +48,8 @@ def _passes_meanwhile(other: Server, trouble: Trouble, failed: Check) -> bool:
 
 def _is_only_slow_meanwhile(other: Server, trouble: Trouble, failed: Check) -> bool:
     """The failing server must have had longer than the other took, since all may be slow alike."""
-    late = other.health.late_pass
-    if late is None or not other.dialable:
+    its = other.health.trouble
+    if its is None or (late := its.late_pass) is None or late.began < its.refuted_at or not other.dialable:
         return False
     return (
         late.began > trouble.missing_since and failed.began - trouble.missing_since > late.ended - late.began

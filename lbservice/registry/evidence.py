@@ -53,7 +53,7 @@ class Evidence:
     def count_late_answer(self, server: Server, finding: Finding, began: float, now: float) -> None:
         """The check has failed already, by its timeout."""
         trouble = server.health.trouble
-        if trouble is None or began < trouble.since:
+        if trouble is None or began < max(trouble.since, trouble.refuted_at):
             return
         ok, before = self._is_pass(server, finding.outcome), trouble.cause
         detail = f"{finding.detail}, but only after {span(now - began)}"

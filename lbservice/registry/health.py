@@ -45,6 +45,8 @@ class Trouble:
     answers_late: bool = False
     # Set while the server is only slow.
     late_pass: Check | None = None
+    # When the latest failure began that was more than a timeout. It outdates the passes that began earlier.
+    refuted_at: float = NEVER
     # How many checks have failed since the latest late pass, and when the first of them began.
     misses: int = 0
     missing_since: float = NEVER
@@ -87,6 +89,8 @@ class Health:
         elif began >= self.dial_failed_at and not (trouble.answers_late and cause is Outcome.TIMEOUT):
             trouble.cause, trouble.detail = cause, detail
         trouble.answers_late = False
+        if cause is not Outcome.TIMEOUT:
+            trouble.refuted_at = max(trouble.refuted_at, began)
         return trouble
 
     def note_failed_check(self, began: float, cause: Outcome, detail: str, rules: Rules) -> Trouble:

@@ -1,8 +1,13 @@
 """Faults that checks alone do not see, as clients meet them: default timing, on a fake clock."""
 
+from functools import partial
+
 import pytest
 
+from lbservice.base.outcome import Finding, Outcome
+from lbservice.registry.closing import find_refuge
 from lbservice.registry.events import Kind
+from lbservice.registry.registry import Registry
 from lbservice.registry.rules import Policy, Rules
 from lbservice.registry.states import ACTIVE, FAILED, HEALTHY
 from tests.support.world import HELLO, PLAINTEXT, A, B, C, D, Mode, World, busy, every_phase
@@ -156,6 +161,23 @@ def test_a_slow_server_is_a_refuge_from_one_that_is_worse(seed, mode):
     world.run(12).set_mode(mode, serving)
     assert world.time_until(lambda: not world.load(serving)) < 8
     assert world.run(30).closings == [(serving, "failure", 8)]
+
+
+@pytest.mark.parametrize("worse", [Outcome.REFUSED, Outcome.NO_SOURCE, Outcome.ERROR])
+@pytest.mark.parametrize("the_pass_arrives", ["before", "after", "alone"])
+def test_a_late_pass_makes_no_refuge_of_a_server_that_has_failed_outright_since(worse, the_pass_arrives):
+    registry = Registry(Rules(fall=1), "node", 0, lambda event: None, lambda: None)
+    registry.set_members([A, B], None, (), 0, "test")
+    timeout, passed = Finding(Outcome.TIMEOUT, "no answer"), Finding(Outcome.PASSED, "200")
+    for address, began in ((B, 1), (A, 2), (B, 5)):
+        registry.check_finished(address, timeout, began, began + 1)
+    facts = [partial(registry.check_answered_late, A, passed, 2, 4)]
+    if the_pass_arrives != "alone":
+        facts.append(partial(registry.check_finished, A, Finding(worse, "worse"), 3, 4))
+    for fact in facts[:: -1 if the_pass_arrives == "after" else 1]:
+        fact()
+    refuge = find_refuge(registry.servers[B], registry.servers.values())
+    assert refuge is (registry.servers[A] if the_pass_arrives == "alone" else None)
 
 
 def test_a_restarted_server_that_forbids_everyone_is_failing_while_others_pass():
