@@ -13,8 +13,11 @@ class Poller(Protocol):
 
     def watch(self, fd: int, ready: Callable[[], None], *, writable: bool) -> None: ...
 
-    def unwatch(self, fd: int) -> None:
-        """Call this before closing the descriptor."""
+    def unwatch(self, fd: int, for_relay: bool = False) -> None:
+        """Call this before closing the descriptor.
+
+        With ``for_relay`` it must be joined at once, and a relay that is also the poller goes on watching.
+        """
 
 
 class Watch:
@@ -44,7 +47,7 @@ class ReactorPoller:
         watch = self._watches[fd] = Watch(fd, ready)
         (self._reactor.addWriter if writable else self._reactor.addReader)(watch)
 
-    def unwatch(self, fd: int) -> None:
+    def unwatch(self, fd: int, for_relay: bool = False) -> None:
         watch = self._watches.pop(fd)
         # The reactor may hold an event for it still, and the number may be reused by then.
         watch.doRead = watch.doWrite = lambda: None

@@ -31,12 +31,24 @@ def _keepalive_options(timeout: float) -> list[tuple[int, int, int]]:
 
 CLIENT_OPTIONS = [NO_DELAY, *_keepalive_options(USUAL_DEAD_PEER_TIMEOUT)]
 
+_PEEK = int(socket.MSG_PEEK)
 _NO_LINGER = struct.pack("ii", 1, 0)
 _USUAL_LINGER = struct.pack("ii", 0, 0)
 _LIBC = ctypes.CDLL(None)
 _NO_ADDRESS = bytes(16)
 _OUR_FAULT = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.ENOSPC}
 _DEAD_PEER = {errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN}
+
+
+def peek(sock: Socket, most: int = 1) -> bytes | OSError | None:
+    """What it has received, left unread: empty at the end of the stream, and None if nothing has come yet."""
+    try:
+        return sock.recv(most, _PEEK)
+    except BlockingIOError:
+        return None
+    except OSError as error:
+        # Its traceback would tie it in a cycle with the caller's frame.
+        return error.with_traceback(None)
 
 
 def reset(sock: Socket) -> None:

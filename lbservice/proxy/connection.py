@@ -1,15 +1,14 @@
 """One client's connection: from its race for a server, through its opening, to the relay."""
 
 from contextlib import suppress
-from socket import MSG_PEEK
 from typing import TYPE_CHECKING
 
 from lbservice.base.address import Address
 from lbservice.base.outcome import Fault
 from lbservice.net.proxy_protocol import client_header
-from lbservice.net.sockets import Socket, fault_of, reset
+from lbservice.net.sockets import Socket, fault_of, peek, reset
 from lbservice.proxy.handshake_race import CLOSED_WITHOUT_A_BYTE, HandshakeRace
-from lbservice.proxy.hello import HANDSHAKE_RECORD
+from lbservice.proxy.hello import HELLO_BEGINS
 from lbservice.proxy.opening import Opening
 from lbservice.proxy.race import Race
 from lbservice.proxy.relay import Ending, Flow, Stream
@@ -20,11 +19,7 @@ if TYPE_CHECKING:
 
 # A server that closes a connection younger than this has most likely finished with it.
 _HELD_AFTER = 0.25
-# Stands in for the first byte of a client that has reset its connection.
-_LEFT = b"left"
-_HELLO_BEGINS = bytes([HANDSHAKE_RECORD])
 # Looking up an enum's member costs as much as a call, and these are read for every connection.
-_PEEK = int(MSG_PEEK)
 _BY_SERVER = (Ending.SERVER_FINISHED, Ending.SERVER_RESET)
 _DEAD = (Ending.CLIENT_DEAD, Ending.SERVER_DEAD)
 _SERVER_RESET = Ending.SERVER_RESET
@@ -81,7 +76,7 @@ class Connection:
         if address is None:
             self.race_again(b"")
             return
-        if (first := self._peek()) is _LEFT:
+        if isinstance(first := peek(self.sock), OSError):
             reset(self.sock)
             self.factory.release()
             return
@@ -90,9 +85,8 @@ class Connection:
         if isinstance(result, Socket):
             now = context.clock.seconds()
             context.stats.succeeded.observe(now - began)
-            self._open(
-                address, result, context.registry.connected_at_once(address, now), now, first or self._peek()
-            )
+            serial = context.registry.connected_at_once(address, now)
+            self._open(address, result, serial, now, first or peek(self.sock))
         else:
             race = self.factory.races[self] = Race(context, self)
             race.add_dial(address, began, result)
@@ -103,7 +97,7 @@ class Connection:
     def won(self, address: Address, sock: Socket, serial: int, now: float) -> None:
         race = self.factory.races.pop(self)
         if not isinstance(race, HandshakeRace):
-            self._open(address, sock, serial, now, self._peek())
+            self._open(address, sock, serial, now, peek(self.sock))
             return
         self.server, self.server_sock, self.serial, self.opened = address, sock, serial, now
         self.factory.place(self).from_clients.bytes += 0 if address == race.first else len(race.hello)
@@ -120,26 +114,19 @@ class Connection:
         version = self.factory.limits.proxy_protocol
         return client_header(version, self.client, self.sock.getsockname()) if version else b""
 
-    def _peek(self) -> bytes | None:
-        """The client's first byte; empty at its end of stream, and None if it has sent nothing yet."""
-        try:
-            return self.sock.recv(1, _PEEK)
-        except BlockingIOError:
-            return None
-        except OSError:
-            return _LEFT
-
-    def _open(self, address: Address, sock: Socket, serial: int, now: float, first: bytes | None) -> None:
+    def _open(
+        self, address: Address, sock: Socket, serial: int, now: float, first: bytes | OSError | None
+    ) -> None:
         self.server, self.server_sock, self.serial, self.opened = address, sock, serial, now
         limits, traffic = self.factory.limits, self.factory.place(self)
         if limits.proxy_protocol:
             # A failure here is the peer's reset, which the next read will meet and pass on.
             with suppress(OSError):
                 sock.sendall(self._header())
-        if first is _LEFT:
+        if isinstance(first, OSError):
             self._abort(None)
             return
-        if not limits.race_handshakes or (first is not None and first != _HELLO_BEGINS):
+        if not limits.race_handshakes or (first is not None and not first.startswith(HELLO_BEGINS)):
             self.relay(0)
             return
         try:

@@ -19,7 +19,7 @@ from twisted.logger import Logger
 
 from lbservice.base.clock import Reactor
 from lbservice.net.poller import Watch
-from lbservice.net.sockets import Socket, disconnect, reset, reset_on_close
+from lbservice.net.sockets import Socket, disconnect, peek, reset, reset_on_close
 from lbservice.proxy.pipes import PIPE_SIZE, Pipe, Pipes
 from lbservice.proxy.relay import Ending, Flow, Stream
 from lbservice.proxy.transfer_records import ExportedEnd
@@ -32,12 +32,13 @@ _BATCH = 128
 _SLICE = 0.005
 _LINGER = 0.005
 
-_IN, _OUT = select.EPOLLIN, select.EPOLLOUT
+_READABLE, _OUT = select.EPOLLIN, select.EPOLLOUT
+_IN = _READABLE | select.EPOLLRDHUP
 _BROKEN = select.EPOLLERR | select.EPOLLHUP
 # Epoll reports a hang-up whatever is asked for. An end that waits for nothing must hear of it only once.
 _NOTHING = select.EPOLLET
 _SPLICE = os.SPLICE_F_NONBLOCK | os.SPLICE_F_MOVE
-_SHUT_WR = int(socket.SHUT_WR)
+_SHUT_WR, _MORE = int(socket.SHUT_WR), int(socket.MSG_MORE)
 _FINISHED, _SERVER_FINISHED = Ending.FINISHED, Ending.SERVER_FINISHED
 
 _log = Logger()
@@ -132,9 +133,10 @@ class FastRelay:
         self._epoll.register(fd, _OUT if writable else _IN)
         self._watchers[fd] = ready
 
-    def unwatch(self, fd: int) -> None:
-        del self._watchers[fd]
-        self._epoll.unregister(fd)
+    def unwatch(self, fd: int, for_relay: bool = False) -> None:
+        if not for_relay:
+            del self._watchers[fd]
+            self._epoll.unregister(fd)
 
     def join(
         self,
@@ -147,8 +149,11 @@ class FastRelay:
     ) -> _End:
         now = monotonic()
         near, far = _End(self, client, from_client, True, now), _End(self, server, from_server, False, now)
-        self._epoll.register(near.fd, _IN)
-        self._epoll.register(far.fd, _IN)
+        near_watcher, far_watcher = self._watchers.pop(near.fd, None), self._watchers.pop(far.fd, None)
+        if near_watcher is None:
+            self._epoll.register(near.fd, _IN)
+        if far_watcher is None:
+            self._epoll.register(far.fd, _IN)
         near.peer, far.peer, near.ended, near.received = far, near, ended, sent
         self._ends[near.fd] = self._plain[near.fd] = near
         self._ends[far.fd] = self._plain[far.fd] = far
@@ -191,8 +196,10 @@ class FastRelay:
         while events:
             for fd, flags in events:
                 end = find_plain(fd)
-                if end is None or flags & _OUT:
-                    if end := self._ends.get(fd):
+                if end is None or flags != _READABLE:
+                    if end and not flags & _OUT:
+                        self._copy_last(end, now)
+                    elif end := self._ends.get(fd):
                         self._attend(end, flags, now, len(events))
                     elif ready := self._watchers.get(fd):
                         ready()
@@ -253,6 +260,32 @@ class FastRelay:
             self._flush(end, now)
         else:
             self._pass_eof(end, now)
+
+    def _copy_last(self, end: _End, now: float) -> None:
+        """The sender seems to have finished. If so, its last bytes and its FIN go on in one packet."""
+        try:
+            data = end.sock.recv(CHUNK)
+        except OSError as error:
+            self._fail(end, error)
+            return
+        if not data:
+            self._pass_eof(end, now)
+            return
+        self._count(end, len(data), now)
+        following = peek(end.sock)
+        try:
+            sent = end.peer.sock.send(data, _MORE if following == b"" else 0)
+        except BlockingIOError:
+            sent = 0
+        except OSError as error:
+            self._fail(end.peer, error)
+            return
+        if isinstance(following, OSError):
+            self._fail(end, following)
+        elif following == b"" and sent == len(data):
+            self._pass_eof(end, now)
+        else:
+            self._after_write(end, data, sent)
 
     def _after_write(self, end: _End, data: bytes, sent: int) -> None:
         end.bulk = len(data) == CHUNK

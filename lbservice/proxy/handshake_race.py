@@ -6,11 +6,10 @@ hello can reach two servers.
 
 import math
 from functools import partial
-from socket import MSG_PEEK
 
 from lbservice.base.address import Address
 from lbservice.net.dial import Pending
-from lbservice.net.sockets import Socket, fault_of, reset
+from lbservice.net.sockets import Socket, fault_of, peek, reset
 from lbservice.proxy.race import Attempt, Race, RaceContext, Waiter
 
 CLOSED_WITHOUT_A_BYTE = "it closed a new connection without a byte"
@@ -94,31 +93,23 @@ class HandshakeRace(Race):
         self._enter(address, Attempt(ticket, began, Pending(cancel), math.inf))
 
     def _read_server(self, address: Address) -> None:
-        try:
-            answered = bool(self._greeted[address].recv(1, MSG_PEEK))
-        except BlockingIOError:
-            return
-        except OSError:
-            answered = False
-        if answered:
+        answer = peek(self._greeted[address])
+        if answer and isinstance(answer, bytes):
             self._choose(address)
-        else:
+        elif answer is not None:
             self._closers[address] = self._running[address].began
             self._abandon(address)
             self._go_on_without(address, CLOSED_WITHOUT_A_BYTE)
 
     def _read_client(self) -> None:
-        try:
-            self._waiter.sock.recv(1, MSG_PEEK)
-        except BlockingIOError:
-            return
-        except OSError:
+        more = peek(self._waiter.sock)
+        if isinstance(more, OSError):
             self.cancel()
             self._waiter.lost(None)
-            return
-        self._stop_listening()
-        while self._greeted and self._alarm is not None:
-            self._choose(next(iter(self._greeted)))
+        elif more is not None:
+            self._stop_listening()
+            while self._greeted and self._alarm is not None:
+                self._choose(next(iter(self._greeted)))
 
     def _stop_listening(self) -> None:
         if self._listening:

@@ -2,9 +2,11 @@
 
 from enum import Enum, auto
 
-HANDSHAKE_RECORD = 22
+# The type of a handshake record.
+HELLO_BEGINS = b"\x16"
 LONGEST_HELLO = 20 * 1024
 
+_RECORD_BEGINS = HELLO_BEGINS + b"\x03"
 _CLIENT_HELLO = 1
 _EARLY_DATA = 42
 _RECORD_HEAD, _MESSAGE_HEAD = 5, 4
@@ -33,7 +35,7 @@ class HelloReader:
         if len(data) > LONGEST_HELLO or self._missing() <= 0:
             return Verdict.OTHER
         while head := data[self._parsed : self._parsed + _RECORD_HEAD]:
-            if not bytes([HANDSHAKE_RECORD, 3]).startswith(head[:2]) or self._missing() <= 0:
+            if not _RECORD_BEGINS.startswith(head[:2]) or self._missing() <= 0:
                 return Verdict.OTHER
             start = self._parsed + _RECORD_HEAD
             end = start + int.from_bytes(head[3:])

@@ -4,13 +4,12 @@ Its bytes go to the server at once, and a copy is kept. Whatever comes next is o
 in the socket for the relay.
 """
 
-from socket import MSG_PEEK
 from typing import Protocol
 
 from lbservice.base.clock import Alarm
 from lbservice.net.dial import RACE_DELAY
-from lbservice.net.sockets import Socket, reset
-from lbservice.proxy.hello import LONGEST_HELLO, HelloReader, Verdict
+from lbservice.net.sockets import Socket, peek, reset
+from lbservice.proxy.hello import HELLO_BEGINS, LONGEST_HELLO, HelloReader, Verdict
 from lbservice.proxy.race import RaceContext
 from lbservice.proxy.relay import Ending, Flow
 from lbservice.proxy.transfer_records import ExportedOpening
@@ -74,13 +73,13 @@ class Opening:
     def bytes_from_client(self) -> int:
         return len(self._reader.data) if self._reader else 0
 
-    def disown(self) -> None:
+    def disown(self, for_relay: bool = False) -> None:
         """Stop watching. Both sockets stay open."""
         if self._open:
             self._open = False
-            self._context.poller.unwatch(self._owner.sock.fileno())
+            self._context.poller.unwatch(self._owner.sock.fileno(), for_relay)
             if self._server_end is None:
-                self._context.poller.unwatch(self._owner.server_sock.fileno())
+                self._context.poller.unwatch(self._owner.server_sock.fileno(), for_relay)
             if self._alarm is not None:
                 self._alarm.clear()
                 self._alarm = None
@@ -103,14 +102,16 @@ class Opening:
             self._note_server_end(Ending.SERVER_RESET)
 
     def read_client(self) -> None:
-        client, sent = self._owner.sock, self.bytes_from_client
-        try:
-            data = client.recv(LONGEST_HELLO, MSG_PEEK)
-        except BlockingIOError:
-            return
-        except OSError as error:
-            self._end(Ending.of(error, on_client=True))
-            return
+        data = peek(self._owner.sock, LONGEST_HELLO)
+        if isinstance(data, OSError):
+            self._end(Ending.of(data, on_client=True))
+        elif data is not None and (self._reader or data.startswith(HELLO_BEGINS)):
+            self._read_hello(data)
+        elif data is not None:
+            self._give_way(0)
+
+    def _read_hello(self, data: bytes) -> None:
+        sent = self.bytes_from_client
         self._reader = self._reader or HelloReader()
         verdict = self._reader.feed(data) if data else Verdict.OTHER
         taken = 0 if verdict is Verdict.OTHER else self._forward(data)
@@ -137,15 +138,13 @@ class Opening:
         return count
 
     def _read_server(self) -> None:
-        try:
-            if self._owner.server_sock.recv(1, MSG_PEEK):
-                self._give_way(self.bytes_from_client)
-            else:
-                self._note_server_end(Ending.SERVER_FINISHED)
-        except BlockingIOError:
-            pass
-        except OSError as error:
-            self._note_server_end(Ending.of(error, on_client=False))
+        answer = peek(self._owner.server_sock)
+        if isinstance(answer, OSError):
+            self._note_server_end(Ending.of(answer, on_client=False))
+        elif answer:
+            self._give_way(self.bytes_from_client)
+        elif answer is not None:
+            self._note_server_end(Ending.SERVER_FINISHED)
 
     def _note_server_end(self, ending: Ending) -> None:
         if self._server_end is None:
@@ -166,7 +165,7 @@ class Opening:
 
     def _give_way(self, sent: int) -> None:
         if self._server_end in (None, Ending.SERVER_FINISHED):
-            self.disown()
+            self.disown(for_relay=True)
             self._owner.relay(sent)
         elif self._server_end is not None:
             # The socket has reported its error, and would tell the relay only of a clean end.

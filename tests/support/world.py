@@ -348,7 +348,7 @@ class World:
         assert self.by_number[fd].on_ready is None, "watched twice"
         self.by_number[fd].on_ready = ready
 
-    def unwatch(self, fd):
+    def unwatch(self, fd, for_relay=False):
         assert self.by_number[fd].on_ready is not None, "not watched"
         self.by_number[fd].on_ready = None
 
