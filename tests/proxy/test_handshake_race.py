@@ -52,7 +52,7 @@ def first_bytes(chance, tag):
     )
 
 
-def test_no_byte_but_a_hello_reaches_two_servers(start, raw_server):
+def test_no_byte_but_a_hello_reaches_two_servers(start, raw_server, cleanup):
     """Servers hang, close or answer at random, and clients cut their writes anywhere."""
     heard, open_now = defaultdict(list), set()
 
@@ -76,32 +76,31 @@ def test_no_byte_but_a_hello_reaches_two_servers(start, raw_server):
         finally:
             open_now.remove(sock)
 
-    def client(seed):
+    def client(seed, sock):
         chance = random.Random(seed)
         first, later, repeatable = first_bytes(chance, chance.randbytes(32))
-        with socket.socket() as sock:
-            sock.bind(("127.0.0.1", 0))
-            port = sock.getsockname()[1]
-            tags[port] = seed
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            with suppress(OSError):
-                sock.connect(service.listen)
-                for part in cut_at(first, [chance.randrange(len(first)) for _ in range(chance.randrange(5))]):
-                    sock.sendall(part)
-                    time.sleep(chance.choice([0, 0, 0.002, 0.3]))
-                time.sleep(chance.choice([0, 0.2, 0.26, 0.6]))
-                sock.sendall(later)
-                sock.settimeout(0.8)
-                sock.recv(1)
-            held.append(sock.dup())
+        port = sock.getsockname()[1]
+        tags[port] = seed
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with suppress(OSError):
+            sock.connect(service.listen)
+            for part in cut_at(first, [chance.randrange(len(first)) for _ in range(chance.randrange(5))]):
+                sock.sendall(part)
+                time.sleep(chance.choice([0, 0, 0.002, 0.3]))
+            time.sleep(chance.choice([0, 0.2, 0.26, 0.6]))
+            sock.sendall(later)
+            sock.settimeout(0.8)
+            sock.recv(1)
         return port, first + later, repeatable
 
-    # Sockets are held to the end, so that no port names two clients.
-    tags, held = {}, []
+    # All are bound before any connects. A reset frees its port, which could then name a second client.
+    tags, held = {}, [cleanup.enter_context(socket.socket()) for _ in range(200)]
+    for sock in held:
+        sock.bind(("127.0.0.1", 0))
     servers = [raw_server(lambda sock, number=number: serve(number, sock)) for number in range(3)]
     service = start(*servers, proxy_protocol="v1")
     with ThreadPoolExecutor(100) as threads:
-        clients = list(threads.map(client, range(200)))
+        clients = list(threads.map(client, range(200), held))
     for sock in held:
         sock.close()
     service.wait(lambda: not open_now and not any(s["connections"] for s in service.servers().values()))
