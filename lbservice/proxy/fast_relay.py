@@ -32,8 +32,8 @@ _BATCH = 128
 _SLICE = 0.005
 _LINGER = 0.005
 
-_READABLE, _OUT = select.EPOLLIN, select.EPOLLOUT
-_IN = _READABLE | select.EPOLLRDHUP
+_READABLE, _FINISHING, _OUT = select.EPOLLIN, select.EPOLLRDHUP, select.EPOLLOUT
+_IN = _READABLE | _FINISHING
 _BROKEN = select.EPOLLERR | select.EPOLLHUP
 # Epoll reports a hang-up whatever is asked for. An end that waits for nothing must hear of it only once.
 _NOTHING = select.EPOLLET
@@ -197,9 +197,7 @@ class FastRelay:
             for fd, flags in events:
                 end = find_plain(fd)
                 if end is None or flags != _READABLE:
-                    if end and not flags & _OUT:
-                        self._copy_last(end, now)
-                    elif end := self._ends.get(fd):
+                    if end := self._ends.get(fd):
                         self._attend(end, flags, now, len(events))
                     elif ready := self._watchers.get(fd):
                         ready()
@@ -244,25 +242,12 @@ class FastRelay:
                 # Bulk streams share a round, so that a small request never waits for many megabytes.
                 self._splice(end, pipe, max(min(2 * PIPE_SIZE // crowd, PIPE_SIZE), CHUNK), now)
             else:
-                self._copy(end, now)
+                self._copy(end, now, may_be_last=flags & _FINISHING != 0)
         elif flags & _BROKEN and (code := end.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)):
             self._fail(end, OSError(code, os.strerror(code)))
 
-    def _copy(self, end: _End, now: float) -> None:
-        try:
-            data = os.read(end.fd, CHUNK)
-        except OSError as error:
-            self._fail(end, error)
-            return
-        if data:
-            self._count(end, len(data), now)
-            end.bulk, end.held = len(data) == CHUNK, memoryview(data)
-            self._flush(end, now)
-        else:
-            self._pass_eof(end, now)
-
-    def _copy_last(self, end: _End, now: float) -> None:
-        """The sender seems to have finished. If so, its last bytes and its FIN go on in one packet."""
+    def _copy(self, end: _End, now: float, may_be_last: bool = False) -> None:
+        """Last bytes go on in one packet with their FIN, which saves a tenth of a short connection."""
         try:
             data = end.sock.recv(CHUNK)
         except OSError as error:
@@ -272,7 +257,7 @@ class FastRelay:
             self._pass_eof(end, now)
             return
         self._count(end, len(data), now)
-        following = peek(end.sock)
+        following = peek(end.sock) if may_be_last else None
         try:
             sent = end.peer.sock.send(data, _MORE if following == b"" else 0)
         except BlockingIOError:

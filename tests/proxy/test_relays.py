@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import signal
 import socket
 import struct
 import sys
@@ -83,6 +84,33 @@ def test_half_closes_pass_both_ways_and_bytes_are_counted(relay):
     service.wait_log(f"{len(payload) + 1} bytes sent and 0 received: both sides finished")
     assert metric(service, "lbservice_bytes_total", "to_server") == 2 * len(payload) + 2
     assert metric(service, "lbservice_bytes_total", "to_client") == 32
+
+
+def test_last_bytes_that_arrive_with_their_fin_are_passed_on_whole(relay, cleanup):
+    def serve(sock):
+        sock.sendall(sock.recv(1))
+        sock.sendall(hashlib.sha256(read_all(sock)).digest())
+
+    service = relay(serve)
+    cases = [(size, urgent) for size in (1, 1000, 65_535, 65_536, 65_537) for urgent in (False, True)]
+    socks = [cleanup.enter_context(service.connect()) for _ in cases]
+    for sock in socks:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, MIB)
+        sock.sendall(b"?")
+        assert sock.recv(1) == b"?"
+    service.process.send_signal(signal.SIGSTOP)
+    try:
+        for sock, (size, urgent) in zip(socks, cases, strict=True):
+            sock.sendall(b"a" * size)
+            if urgent:
+                # A read stops short at an urgent byte, as it does at the end of the stream.
+                sock.send(b"!", socket.MSG_OOB)
+                sock.sendall(b"after")
+            sock.shutdown(socket.SHUT_WR)
+    finally:
+        service.process.send_signal(signal.SIGCONT)
+    for sock, (size, urgent) in zip(socks, cases, strict=True):
+        assert read_all(sock) == hashlib.sha256(b"a" * size + b"after" * urgent).digest()
 
 
 def test_resets_pass_both_ways_after_the_last_words(relay):
