@@ -103,7 +103,14 @@ class Placement:
         for server in [s for s in self.good if s.state is ACTIVE and s not in staying]:
             self._roster.move(server, Trigger.RELIEVED, now, self._why_behind(server))
         for server in chosen:
-            self._roster.move(server, Trigger.CHOSEN, now, "successful dial", "it carries traffic")
+            self._activate(server, now)
+
+    def activate_beside_others(self, server: Server, now: float) -> bool:
+        """Whether it could become ACTIVE with no review, which each of hundreds would otherwise cost."""
+        return self.spreads and server in self.front and self._activate(server, now)
+
+    def _activate(self, server: Server, now: float) -> bool:
+        return self._roster.move(server, Trigger.CHOSEN, now, "successful dial", "it carries traffic")
 
     def _why_behind(self, server: Server) -> str:
         if server in self.front:

@@ -14,27 +14,27 @@ class Returns:
         self._roster = roster
         self._placement = placement
         # The servers to return to, and since when they have been the same.
-        self._best: frozenset[Server] = frozenset()
-        self._since = 0.0
-        self._levelled = False
+        self.best: frozenset[Server] = frozenset()
+        self.since = 0.0
+        self.levelled = False
 
     def advance(self, now: float) -> float:
         """Start the closings that are due. Returns when to ask again."""
         roster, placement, after = self._roster, self._placement, self._roster.rules.return_after
         wanted = after is not None and placement.follows_preference
         best = frozenset(server for server in placement.front if wanted and not server.suspect)
-        if best != self._best:
-            self._best, self._since, self._levelled = best, now, False
+        if best != self.best:
+            self.best, self.since, self.levelled = best, now, False
             for server in roster.servers.values():
                 server.evictions.pop(Reason.PREFERENCE, None)
         if after is None or not best:
             return math.inf
-        if now < self._since + after:
-            return self._since + after
+        if now < self.since + after:
+            return self.since + after
         rank = next(iter(best)).preference
         keeps = {server: 0 for server in placement.good if server.preference > rank}
-        if placement.spreads and not self._levelled:
-            self._levelled = True
+        if placement.spreads and not self.levelled:
+            self.levelled = True
             keeps |= level_quotas([server for server in placement.front if server in best])
         for server, keep in keeps.items():
             under_way = server.evictions.get(Reason.PREFERENCE)

@@ -221,10 +221,12 @@ class Registry:
         server.connections += 1
         if server.state is not ACTIVE:
             # It may become ACTIVE, or its checks may have to wake. Otherwise only a closing can follow.
-            if server.connections == 1 and not server.last_resort:
-                self._settle(now)
-            else:
+            if server.connections > 1 or server.last_resort:
                 self._wake()
+            elif self._placement.activate_beside_others(server, now):
+                self._announce_change()
+            else:
+                self._settle(now)
         return serial
 
     def connected_at_once(self, address: Address, now: float) -> int:
@@ -354,6 +356,9 @@ class Registry:
         self._failback.review()
         if (status := self._find_status()) is not self.status:
             self.status, self.status_since = status, now
+        self._announce_change()
+
+    def _announce_change(self) -> None:
         self.version += 1
         self._wake()
 

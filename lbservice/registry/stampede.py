@@ -30,7 +30,7 @@ class Flight:
 class StampedeGuard:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self._flight: Flight | None = None
+        self.flight: Flight | None = None
         # While the guard is on: the refuge whose fall started it, and when it ends.
         self.refuge: Address | None = None
         self.until = 0.0
@@ -40,7 +40,7 @@ class StampedeGuard:
         return self.refuge is not None
 
     def note_fall(self, server: Server, trouble: Trouble, had_clients: bool, now: float) -> None:
-        roster, flight = self._roster, self._flight
+        roster, flight = self._roster, self.flight
         rules, self.until = roster.rules, now + roster.rules.guard_for
         if (
             flight is not None
@@ -60,16 +60,16 @@ class StampedeGuard:
                 )
                 roster.record(Kind.STAMPEDE, server.address, now, reason, detail)
         if had_clients:
-            self._flight = Flight(server.address, now, now, roster.turn)
+            self.flight = Flight(server.address, now, now, roster.turn)
 
     def note_closing(self, address: Address, now: float) -> None:
-        if self._flight is not None and self._flight.source == address:
-            self._flight.last_moved = now
+        if self.flight is not None and self.flight.source == address:
+            self.flight.last_moved = now
 
     def end(self, now: float, why: str) -> None:
         if self.refuge is not None:
             self._roster.record(Kind.STEADY, self.refuge, now, why, "the stampede guard is off")
-            self.refuge = self._flight = None
+            self.refuge = self.flight = None
 
 
 def has_clients(server: Server) -> bool:

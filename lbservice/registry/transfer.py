@@ -94,7 +94,7 @@ class Parts(NamedTuple):
 
 def export_parts(parts: Parts, status: Status, status_since: float) -> ExportedRegistry:
     roster, drains, placement, failback, guard, returns = parts
-    name, flight = ExportedAddress.of, guard._flight
+    name, flight = ExportedAddress.of, guard.flight
     return ExportedRegistry(
         [ExportedRow.of(row) for row in roster.rows.values()],
         roster.default,
@@ -112,9 +112,7 @@ def export_parts(parts: Parts, status: Status, status_since: float) -> ExportedR
             guard.until,
             (name(flight.source), replace(flight, source=flight.source.named)) if flight else None,
         ),
-        ExportedReturns(
-            [name(server.address) for server in returns._best], returns._since, returns._levelled
-        ),
+        ExportedReturns([name(server.address) for server in returns.best], returns.since, returns.levelled),
     )
 
 
@@ -135,7 +133,7 @@ def restore_parts(parts: Parts, exported: ExportedRegistry) -> None:
         guard.refuge = exported.guard.refuge.address
     if exported.guard.flight:
         source, flight = exported.guard.flight
-        guard._flight = replace(flight, source=source.address)
+        guard.flight = replace(flight, source=source.address)
     best = {name.address for name in exported.returns.best}
-    returns._best = frozenset(server for server in roster.servers.values() if server.address in best)
-    returns._since, returns._levelled = exported.returns.since, exported.returns.levelled
+    returns.best = frozenset(server for server in roster.servers.values() if server.address in best)
+    returns.since, returns.levelled = exported.returns.since, exported.returns.levelled

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from lbservice.base.outcome import Fault, Finding, Outcome
+from lbservice.registry.placement import Placement
 from lbservice.registry.registry import Registry
 from lbservice.registry.rules import Policy, Rules
 from lbservice.registry.states import (
@@ -186,6 +187,13 @@ def test_spread_counts_dials_in_flight_and_refills_after_closings():
         if server == C:
             pool.registry.connection_closed(server, serial)
     assert [pool.connect()[0] for _ in range(2)] == [C, C]
+
+
+def test_under_spread_a_servers_first_connection_costs_no_review_of_the_others(monkeypatch):
+    pool = Pool([A, B, C], policy=Policy.SPREAD).good(A, B, C)
+    monkeypatch.setattr(Placement, "review", lambda *_: pytest.fail("every server was reviewed"))
+    assert {pool.connect()[0] for _ in range(3)} == {A, B, C}
+    assert {server.state for server in pool.registry.servers.values()} == {ACTIVE}
 
 
 def test_our_own_address_is_never_dialled_or_good():
