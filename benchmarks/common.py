@@ -82,11 +82,11 @@ def haproxy(folder, address, body, core=None, tuning=""):
 
 
 @contextmanager
-def lbservice(folder, address, pool, core=None, **top):
+def lbservice(folder, address, pool, core=None, env=None, **top):
     service = Service(folder / f"lbservice-{address.port}", {"listen": address, **pool}, **top)
     service.listen = address
     try:
-        yield service.start(**pinned_to(core))
+        yield service.start(env=env, **pinned_to(core))
     finally:
         service.stop()
 

@@ -13,6 +13,7 @@ from statistics import median
 from benchmarks import common
 from tests.support import needs
 from tests.support.pki import Pki
+from tests.support.released import unpack_release
 from tests.support.servers import free_address
 
 TLS = "TLS handshakes"
@@ -25,6 +26,8 @@ WORKLOADS = {
 }
 PEERS = ("HAProxy", "nginx")
 TUNED_PEERS = ("HAProxy, 1 MiB pipes", "nginx, 64 KiB buffers")
+# Ratios to the peers differ from host to host, so only this tells whether a load has become slower.
+RELEASE = "lbservice 0.1.0"
 # The load generator's own limit. Two cores can beat it a little, by taking some of the kernel's work off it.
 DIRECT = "no balancer"
 
@@ -50,12 +53,16 @@ def start_backend(stack, folder, core, address=None, tls=False):
 
 def start_balancers(stack, folder, backend, core, tls=False):
     """Name, address and process id of each."""
-    for name, relay in (("lbservice", "fast"), ("lbservice, plain relay", "plain")):
+    for name, relay, env in (
+        ("lbservice", "fast", None),
+        ("lbservice, plain relay", "plain", None),
+        (RELEASE, "fast", unpack_release(folder / f"release-{backend.port}")),
+    ):
         pool = {
             "servers": [backend],
             "check": {"type": "https", "insecure": True} if tls else {"type": "http"},
         }
-        service = stack.enter_context(common.lbservice(folder, free_address(), pool, core, relay=relay))
+        service = stack.enter_context(common.lbservice(folder, free_address(), pool, core, env, relay=relay))
         yield name, service.wait_good(backend).listen, service.process.pid
     server = f" option httpchk GET /readyz\n server one {backend} check inter 1s"
     server += " check-ssl verify none" * tls
@@ -142,6 +149,7 @@ def run():
     rows = [[name, *(common.summary(rates[workload, name]) for workload in workloads)] for name in names]
     rows.append(against("Against the faster of HAProxy and nginx", PEERS))
     rows.append(against("Against the fastest, tuned ones included", PEERS + TUNED_PEERS))
+    rows.append(against(f"Against {RELEASE}", [RELEASE]))
     common.print_table(["A second", *workloads], rows)
     rows = [[name, *(common.figure(median(costs[w, name])) for w in workloads)] for name in names[:-1]]
     common.print_table(["CPU for each, in µs", *workloads], rows)
