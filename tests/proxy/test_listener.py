@@ -46,13 +46,13 @@ def test_a_client_comes_with_its_address_and_does_not_block(listening):
 
 def test_a_flood_is_accepted_in_batches_that_do_not_grow(listening):
     poller, accepted, connect = listening
-    for _ in range(100):
+    for _ in range(28):
         connect()
     counts = []
     for _ in range(4):
         poller.turn()
         counts.append(len(accepted))
-    assert counts == [32, 64, 96, 100]
+    assert counts == [8, 16, 24, 28]
 
 
 def test_with_no_descriptor_left_clients_are_reset_and_not_left_waiting(listening):
