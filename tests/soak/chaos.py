@@ -135,7 +135,7 @@ class Chaos:
             self.service.post("/api/pools/api/servers", {"servers": sorted(servers)}, "PUT")
         ):
             self.listed = servers
-            assert set(self._stored("list")["servers"]) == servers, "an acknowledged list is not on disk"
+            assert self._list_on_disk() == servers, "an acknowledged list is not on disk"
 
     def fault_drain(self):
         server, timeout = self.any_server(), self.chance.choice([0, 2])
@@ -191,7 +191,11 @@ class Chaos:
         return answer.status == 200
 
     def _stored(self, key):
-        return peek(self.service.state / "lbservice.db")["api", key]
+        return peek(self.service.state / "lbservice.db").get(("api", key), {})
+
+    def _list_on_disk(self):
+        """Putting the list that stands stores nothing, so it may still be the one in the settings."""
+        return set(map(str, self._stored("list").get("servers", self.servers[:3])))
 
     def verify_changes(self):
         pool = self.service.pool()
