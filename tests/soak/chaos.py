@@ -87,8 +87,9 @@ class Chaos:
     def __init__(self, stack, folder, network, seed, relay):
         self.chance, self.network = random.Random(seed), network
         self.servers = [Backend(str(n), None, free_address(f"127.0.0.{n}")) for n in range(2, 7)]
+        self.configured = [str(server) for server in self.servers[:3]]
         pool = {
-            "servers": self.servers[:3],
+            "servers": self.configured,
             "default": self.servers[4],
             "drain_timeout": 3,
             "check": {"type": "http"},
@@ -110,7 +111,7 @@ class Chaos:
         # Inside a real unit, --take-over is refused.
         del manager.environment["INVOCATION_ID"]
         manager.start()
-        self.listed, self.drained = set(map(str, self.servers[:3])), set()
+        self.listed, self.drained = set(self.configured), set()
         self.done = Counter()
         self.handovers = Handovers(manager, self.witnesses, self.chance, self.free_the_disk, self.done)
 
@@ -195,7 +196,7 @@ class Chaos:
 
     def _list_on_disk(self):
         """Putting the list that stands stores nothing, so it may still be the one in the settings."""
-        return set(map(str, self._stored("list").get("servers", self.servers[:3])))
+        return set(self._stored("list").get("servers", self.configured))
 
     def verify_changes(self):
         pool = self.service.pool()
@@ -235,7 +236,7 @@ class Chaos:
         self.free_the_disk()
         while self.mend() or self.drained:
             pass
-        self.listed = set(map(str, self.servers[:3]))
+        self.listed = set(self.configured)
         self.service.set_servers(*self.listed)
         self.service.settings["pools"]["api"] |= {"policy": "failover", "check": {"type": "http"}}
         assert self.service.reload().status == 200
