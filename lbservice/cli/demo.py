@@ -1,5 +1,6 @@
 """``lbservice demo``: the real service, in front of local servers that the user can break."""
 
+import atexit
 import http.client
 import random
 import signal
@@ -29,6 +30,7 @@ from lbservice.config.settings import DEFAULT_ADMIN, DEFAULT_LISTEN
 
 _CLIENTS = 8
 _START_TIMEOUT = 30.0
+_WAKE_EVERY = 0.5
 
 _HELP = """\
 Type a command and a server (1, 2, 3, default, or all for the first three):
@@ -149,7 +151,8 @@ def _obey_commands(
         except (UserError, OSError) as error:
             say(f"That did not work: {error}")
     # With no terminal there is still the dashboard.
-    signal.pause()
+    while True:
+        signal.pause()
 
 
 def demo(arguments: Namespace) -> int:
@@ -163,6 +166,11 @@ def demo(arguments: Namespace) -> int:
     }
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
+    # A signal that comes just before the wait for input, or to another thread, is handled only once it wakes.
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.setitimer(signal.ITIMER_REAL, _WAKE_EVERY, _WAKE_EVERY)
+    # At exit Python restores the default, under which an alarm kills.
+    atexit.register(signal.setitimer, signal.ITIMER_REAL, 0)
 
     with tempfile.TemporaryDirectory(prefix="lbservice-demo-") as folder:
         ca, state = Path(folder, "ca.crt"), Path(folder, "state")

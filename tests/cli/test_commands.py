@@ -1,11 +1,14 @@
 """The command line, against the real process."""
 
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 from contextlib import suppress
 from importlib.metadata import version
+from pathlib import Path
 
 from tests.support.pki import Pki
 from tests.support.programs import run
@@ -104,7 +107,7 @@ def test_the_doctor_gives_each_problem_its_fix(make_server, pki, tmp_path):
 
 def test_the_demo_fails_over_and_cleans_up(tmp_path, cleanup):
     # One after the other, since two demos that start together would both choose the usual ports.
-    for ending in ("quit", "signal"):
+    for ending in ("quit", "signal", "signal that interrupts no read"):
         play_the_demo(ending, tmp_path, cleanup)
 
 
@@ -137,8 +140,13 @@ def play_the_demo(ending, tmp_path, cleanup):
         wait_for(lambda: after("status", "") or re.search(r"STANDBY +\d+ s +[89] ", output.read_text()))
         after("revive 2", "automatic failback")
         after("quit", "Stopped")
-    else:
+    elif ending == "signal":
         demo.terminate()
+    else:
+        after("", "Clients so far")
+        # Linux gives the signal to the thread that is named, so the main one stays in its read.
+        threads = {int(task.name) for task in Path(f"/proc/{demo.pid}/task").iterdir()}
+        os.kill(min(threads - {demo.pid}), signal.SIGTERM)
     assert demo.wait(30) == 0 and "Traceback" not in output.read_text()
     assert not list(tmp_path.glob("lbservice-demo-*"))
 
