@@ -5,7 +5,8 @@ import itertools
 import os
 import random
 import time
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import Pool
 
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
@@ -32,6 +33,7 @@ def work(first_seed, steps):
                 f"Repeat it with: python -m tests.soak.steps --workers 1 --steps 1 --seed {number}"
             )
             raise
+        print(f"Seed {number} held: {Machine.steps:,} of this worker's {steps:,.0f} steps", flush=True)
         if Machine.steps >= steps:
             return Machine.steps
     return None
@@ -45,9 +47,10 @@ def main():
     arguments = parser.parse_args()
     began, workers = time.monotonic(), arguments.workers
     print(f"Simulating {arguments.steps:,} steps from seed {arguments.seed}", flush=True)
-    with ProcessPoolExecutor(workers) as pool:
+    # The first failure ends the run, whichever worker meets it.
+    with Pool(workers) as pool:
         seeds = [arguments.seed + 10**6 * worker for worker in range(workers)]
-        done = sum(pool.map(work, seeds, [arguments.steps / workers] * workers))
+        done = sum(pool.imap_unordered(partial(work, steps=arguments.steps / workers), seeds))
     print(f"{done:,} steps in {time.monotonic() - began:.0f} s, and every assertion held")
 
 
