@@ -72,6 +72,8 @@ def script(layout: Layout, blocked: Mapping[str, int], diverting: bool) -> str:
     reset = f"{ip} daddr set {service} tcp dport set {port} reject with tcp reset"
     # A late packet of a forgotten connection also passes NAT, and must not get its pod blocked.
     wanted = f"{ip} daddr @diverting tcp dport {port} tcp flags & (syn | ack) == syn"
+    # True within a millisecond of the last time that it was false. A set's timeout is too coarse for that.
+    same_instant = f"update @instant {{ {ip} saddr limit rate over 1000/second burst 1 packets }}"
     to_listener = f"meta nfproto ipv{version} tcp dport {PORT} ct direction original"
     return f"""{REMOVAL}
 table {TABLE} {{
@@ -79,6 +81,8 @@ table {TABLE} {{
     {timed_set("running", f"{KEEPS_CONNECTIONS_FOR}s", 64, [service])}
     {timed_set("blocked", f"{BLOCKED_FOR}s", MOST_BLOCKED, still_blocked)}
     {timed_set("reached", "100ms", MOST_BLOCKED, [])}
+    {timed_set("trying", "50ms", MOST_BLOCKED, [])}
+    {timed_set("instant", "1s", MOST_BLOCKED, [])}
     {timed_set("unanswered", "1m", MOST_BLOCKED, [], " . inet_service")}
     {timed_set("full", "1s", MOST_BLOCKED, [])}
     {timed_set("pace", "10s", MOST_BLOCKED, [])}
@@ -103,10 +107,21 @@ table {TABLE} {{
         update @pace {{ {ip} saddr limit rate over 200/second burst 250 packets }} accept
         # A set cannot take the same address in and out many times a second.
         {ip} saddr @reached return
-        {ip} saddr @blocked accept
+        {ip} saddr @blocked goto choose_for_blocked
+        add @trying {source} {same_instant}
         # It stays blocked unless this packet gets through every other table, to `arrive`.
         add @blocked {source} return
         accept
+    }}
+    chain choose_for_blocked {{
+        # The packet that blocked it may still be on its way, on another processor.
+        {ip} saddr @trying {same_instant} return
+        delete @trying {source}
+        accept
+    }}
+    chain rejections {{
+        type filter hook output priority -150
+        ct state related delete @trying {{ {ip} daddr }}
     }}
     chain choose_for_pod {{
         jump choose

@@ -1,9 +1,12 @@
 """The real process and kernel, with fake API servers and one rule that stands for kube-proxy."""
 
 import json
+import multiprocessing
+import os
 import re
 import socket
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 
 import pytest
@@ -62,6 +65,45 @@ def serves_as_before(node, warning):
 def test_without_the_privilege_it_says_what_to_do(node):
     node.lbservice.start(runner=[needs.program("setpriv"), "--bounding-set=-net_admin", *TWISTD])
     serves_as_before(node, "lacks CAP_NET_ADMIN; grant it")
+
+
+def forget_who_reached_us(node):
+    wait_for(lambda: "elements" not in node.nft("list set inet lbservice reached"))
+
+
+def dial_at(moment, processor):
+    os.sched_setaffinity(0, {processor})
+    sock = socket.socket()
+    while time.monotonic() < moment:
+        pass
+    sock.connect(SERVICE)
+    return sock
+
+
+def test_connections_that_two_processors_open_at_one_instant_are_both_diverted(node):
+    node.lbservice.start().wait_live()
+    processors = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
+    ways = []
+    with node.bridged.entered(), ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as dialers:
+        for microseconds in range(0, 60, 3):
+            forget_who_reached_us(node)
+            soon = time.monotonic() + 0.02
+            for sock in dialers.map(dial_at, [soon, soon + microseconds / 1e6], processors):
+                with sock:
+                    ways.append(node.way_of(sock))
+    assert ways == [US] * 40
+
+
+@pytest.mark.parametrize("verdict", ["reject", "reject with tcp reset"])
+def test_a_rejected_pod_that_tries_again_at_once_is_refused_once_at_most(node, verdict):
+    node.lbservice.start().wait_live()
+    rule = f"iifname != lo tcp dport {PORT} {verdict}"
+    node.nft(f"table inet guard {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}")
+    for pod in (node.bridged, node.routed):
+        with pod.entered(), ExitStack() as stack:
+            socks = [stack.enter_context(socket.socket()) for _ in range(5)]
+            errors = [sock.connect_ex(SERVICE) for sock in socks]
+        assert errors[1:] == [0] * 4
 
 
 def test_without_nft_it_says_what_to_do(node):

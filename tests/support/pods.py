@@ -331,7 +331,7 @@ class Plane:
     def scheduler(self, pod):
         """A real controller in that pod. It exits if it loses its Lease."""
         node = pod.node
-        daemon = HostDaemon(
+        return HostDaemon(
             pod,
             self._cleanup,
             node.folder / "scheduler.log",
@@ -340,9 +340,6 @@ class Plane:
             leader_elect_resource_name=node.name,
             secure_port=0,
         )
-        # Of two connections that two processors open at the same instant, one may be left to kube-proxy.
-        daemon.words[:0] = [needs.program("taskset"), "-c", str(min(os.sched_getaffinity(0)))]
-        return daemon
 
     def lease_of(self, node):
         return f"/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/{node.name}"
