@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from time import monotonic
 from typing import Any
 
 from lbservice.base.address import Address
@@ -17,7 +18,10 @@ from lbservice.net.sockets import CLIENT_OPTIONS, Socket, family_of, reset
 from lbservice.proxy.bugs import log_bug
 
 # Under a flood of short connections, batches of 8 were served 6 to 9% faster than batches of 32.
-_ACCEPTS_PER_TURN = 8
+_BATCH = 8
+# Beside a thousand busy sockets its turn comes seldom, and the queue would take seconds. So after an unusual
+# wait it goes on, batch by batch, for as long as it waited.
+_USUAL_WAIT, _LONGEST_TURN = 0.002, 0.04
 _BACKLOG = 65535
 _IP_FREEBIND = 15
 _SO_BINDTOIFINDEX, _NO_INTERFACE = 62, 2**31 - 1
@@ -114,6 +118,7 @@ class Listener:
         self._family = int(sock.family)
         self._spare = ExitStack()
         self._reserve_spare()
+        self._last_turn = monotonic()
         poller.watch(sock.fileno(), self._accept, writable=False)
 
     def stop(self) -> None:
@@ -121,14 +126,22 @@ class Listener:
         self._spare.close()
 
     def _accept(self) -> None:
-        for _ in range(_ACCEPTS_PER_TURN):
+        now = monotonic()
+        until = now + min(now - self._last_turn - _USUAL_WAIT, _LONGEST_TURN)
+        while self._accept_batch() and monotonic() < until:
+            pass
+        self._last_turn = monotonic()
+
+    def _accept_batch(self) -> bool:
+        """Whether more may be queued."""
+        for _ in range(_BATCH):
             try:
                 # socket.accept adds only a Python wrapper to this, at several microseconds a client.
                 fd, peer = self._sock._accept()
             except OSError as error:
                 if error.errno in (errno.EMFILE, errno.ENFILE):
                     self._turn_one_away()
-                return
+                return False
             sock = Socket(self._family, _STREAM, 0, fd)
             try:
                 sock.setblocking(False)
@@ -136,6 +149,7 @@ class Listener:
             except Exception:
                 reset(sock)
                 log_bug()
+        return True
 
     def _turn_one_away(self) -> None:
         """Spends the spare descriptor on it. Left in the backlog, the client would keep the loop spinning."""

@@ -3,6 +3,7 @@
 import os
 import resource
 import socket
+from types import SimpleNamespace
 
 import pytest
 
@@ -23,13 +24,22 @@ class HandPoller(dict):
 
 
 @pytest.fixture
-def listening(cleanup):
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("lbservice.proxy.listener.monotonic", lambda: clock.now)
+    return clock
+
+
+@pytest.fixture
+def listening(cleanup, clock):
+    """Each client takes 0.9 ms."""
     sock = cleanup.enter_context(bind(Address("127.0.0.1", 0), "listen"))
     poller, accepted = HandPoller(), []
 
     def on_client(client, peer):
         cleanup.callback(client.close)
         accepted.append((client, peer))
+        clock.now += 0.0009
 
     cleanup.callback(Listener(poller, sock, on_client).stop)
     return poller, accepted, lambda: cleanup.enter_context(socket.create_connection(bound_address(sock), 10))
@@ -53,6 +63,16 @@ def test_a_flood_is_accepted_in_batches_that_do_not_grow(listening):
         poller.turn()
         counts.append(len(accepted))
     assert counts == [8, 16, 24, 28]
+
+
+@pytest.mark.parametrize(("waited", "taken"), [(0.001, 8), (0.022, 24), (10, 48)])
+def test_a_turn_that_was_long_in_coming_lasts_as_long_up_to_a_limit(listening, clock, waited, taken):
+    poller, accepted, connect = listening
+    for _ in range(60):
+        connect()
+    clock.now += waited
+    poller.turn()
+    assert len(accepted) == taken
 
 
 def test_with_no_descriptor_left_clients_are_reset_and_not_left_waiting(listening):
