@@ -1,16 +1,19 @@
 """``lbservice doctor``: tries a configuration once, and explains what it finds."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from twisted.internet.defer import Deferred, DeferredSemaphore
 
 from lbservice.base.address import Address
 from lbservice.base.clock import Reactor, sleep
-from lbservice.base.errors import BadInput, PortInUse
+from lbservice.base.errors import BadInput, PortInUse, UserError
 from lbservice.base.log import Log
 from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.base.text import plural
+from lbservice.cli.client import Client
 from lbservice.cli.examination import OK, PROBLEM, WARNING, Examination, Report, fix_for
 from lbservice.cli.exits import Exit
 from lbservice.cli.host.fit import state_dir_of, unit_problems
@@ -25,7 +28,7 @@ from lbservice.discovery.sources import ListSource, Source, SourceContext
 from lbservice.fleet.source import FleetSource
 from lbservice.proxy.listener import bind
 from lbservice.store.database import Saved, peek
-from lbservice.store.folder import DATABASE_FILE
+from lbservice.store.folder import CONTACT_FILE, DATABASE_FILE
 
 _DISCOVERY_TIMEOUT = 10.0
 _AT_ONCE = 32
@@ -42,9 +45,21 @@ def _if_gone(network: Network, server: Address, has_list: bool) -> str:
     return f"this default was saved earlier; if it is retired, {verb} it with {command}"
 
 
-def _examine_settings(network: Network, report: Report) -> None:
+def _served_now(state_dir: Path) -> set[str]:
+    """The addresses that the service with this state folder says it listens on, if it runs."""
+    with suppress(UserError, OSError):
+        if (state_dir / CONTACT_FILE).exists():
+            pools = Client(None, str(state_dir), None, None).call("GET", "/api/pools")["pools"]
+            return {address for pool in pools for address in pool["listen"]}
+    return set()
+
+
+def _examine_settings(network: Network, report: Report, served: set[str]) -> None:
     pool, credentials = network.pool, network.credentials
     for address in pool.listen:
+        if str(address) in served:
+            report.add(OK, "listen", f"lbservice listens on {address}")
+            continue
         try:
             bind(address, pool.label("listen"), pool.freebind).close()
             report.add(OK, "listen", f"{address} is free")
@@ -77,10 +92,10 @@ async def _examine_source(reactor: Reactor, source: Source, report: Report, step
         )
 
 
-async def _examine_pool(network: Network, saved: Saved) -> list[Report]:
+async def _examine_pool(network: Network, saved: Saved, served: set[str]) -> list[Report]:
     reactor, pool, credentials = network.reactor, network.pool, network.credentials
     report = Report(pool.name)
-    _examine_settings(network, report)
+    _examine_settings(network, report, served)
 
     members = await network.starting_members(saved)
     if (named := credentials.kubeconfig_server) and (
@@ -117,12 +132,14 @@ def _reports(words: Sequence[str]) -> list[Report]:
     source = read_flags(words)
     configuration = Configuration.read(source)
     settings = configuration.settings
-    saved = peek(state_dir_of(settings, source) / DATABASE_FILE)
+    state_dir = state_dir_of(settings, source)
+    saved, served = peek(state_dir / DATABASE_FILE), _served_now(state_dir)
 
     async def examine(reactor: Reactor) -> list[Report]:
         reports = []
         for name, pool in settings.pools.items():
-            reports += await _examine_pool(Network(reactor, pool, configuration.credentials[name]), saved)
+            network = Network(reactor, pool, configuration.credentials[name])
+            reports += await _examine_pool(network, saved, served)
         return reports
 
     problems, is_for_unit = unit_problems(settings, source.file)

@@ -1,6 +1,7 @@
 """The doctor, check-config, and the reactor that runs them once."""
 
 import json
+import socket
 import subprocess
 import sys
 
@@ -18,6 +19,18 @@ def as_json(name, service):
     service.write_config()
     done = command(service.folder, name, "--json", service.config)
     return done.returncode, json.loads(done.stdout)
+
+
+def test_a_port_in_use_is_a_warning_only_if_the_service_does_not_hold_it(make_service, make_server):
+    def verdict():
+        findings = as_json("doctor", service)[1]["reports"][0]["findings"]
+        return [finding["verdict"] for finding in findings if finding["step"] == "listen"]
+
+    service = make_service({"servers": [make_server()]}).start()
+    assert verdict() == ["ok"]
+    service.stop()
+    with socket.create_server(service.listen):
+        assert verdict() == ["warning"]
 
 
 def test_check_config_reads_the_list_file(make_service, tmp_path):
