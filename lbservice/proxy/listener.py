@@ -21,7 +21,7 @@ from lbservice.proxy.bugs import log_bug
 _BATCH = 8
 # Beside a thousand busy sockets its turn comes seldom, and the queue would take seconds. So after an unusual
 # wait it goes on, batch by batch, for as long as it waited.
-_USUAL_WAIT, _LONGEST_TURN = 0.002, 0.04
+_USUAL_WAIT, _LONGEST_TURN = 0.002, 0.02
 _BACKLOG = 65535
 _IP_FREEBIND = 15
 _SO_BINDTOIFINDEX, _NO_INTERFACE = 62, 2**31 - 1

@@ -65,7 +65,7 @@ def test_a_flood_is_accepted_in_batches_that_do_not_grow(listening):
     assert counts == [8, 16, 24, 28]
 
 
-@pytest.mark.parametrize(("waited", "taken"), [(0.001, 8), (0.022, 24), (10, 48)])
+@pytest.mark.parametrize(("waited", "taken"), [(0.001, 8), (0.012, 16), (10, 24)])
 def test_a_turn_that_was_long_in_coming_lasts_as_long_up_to_a_limit(listening, clock, waited, taken):
     poller, accepted, connect = listening
     for _ in range(60):
