@@ -6,6 +6,7 @@ believes. Its times leave out the balancer's stalls, in which nothing can be exp
 
 from collections import defaultdict
 
+from lbservice.proxy.table import OPENING
 from lbservice.registry.events import Kind, Reason
 from tests.support.world import ADDRESSES, HELLO, Mode, World
 
@@ -92,6 +93,10 @@ class AuditedWorld(World):
         """What the checks knew is lost, and so they have their time again."""
         self.changed(*ADDRESSES)
         self._dialled.clear()
+        # A race begins again, but a client that is not in one keeps the server that it was dialled to.
+        for connection in self.factory.table.everyone:
+            if connection.phase is OPENING:
+                self._dialled[connection.sock] = {connection.server}
         super().hand_over()
 
     def _note_modes(self):
