@@ -16,7 +16,7 @@ from tests.simulation.ledger import RecordedWorld
 from tests.simulation.machine import Machine
 from tests.simulation.outages import Audit
 from tests.simulation.words import WordAuditedWorld
-from tests.support.world import HELLO, NONSENSE, PLAINTEXT, A, B, D, Mode
+from tests.support.world import HELLO, NONSENSE, PLAINTEXT, A, B, D, FakeClient, Mode
 
 
 class MachineWithOutages(Machine):
@@ -107,6 +107,21 @@ def test_it_catches_a_hello_that_never_reaches_another_server(monkeypatch):
     monkeypatch.setattr(HandshakeRace, "_may_join", lambda self, candidate: False)
     monkeypatch.setattr(HandshakeRace, "move_off", lambda self, address: None)
     assert "promise 2: a TLS client is still unanswered" in audit(*run)
+
+
+def test_of_a_client_that_is_handed_over_only_its_own_server_counts_as_tried(monkeypatch):
+    def complaints():
+        world = AuditedWorld([A, B], None).run(3)
+        world.dials_at_once = True
+        world.set_mode(Mode.NEW_ONES_CLOSE, A, B)
+        FakeClient(world, None, HELLO)
+        world.hand_over()
+        assert world.run(1).refusals
+        return " ".join(world.broken)
+
+    assert not complaints()
+    monkeypatch.setattr(HandshakeRace, "_next_in_order", lambda self: None)
+    assert "promise 1: a client was refused" in complaints()
 
 
 def words_of(script):
