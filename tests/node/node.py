@@ -76,15 +76,16 @@ class Node:
     def wait_served(self):
         """Until the node is Ready through lbservice alone. Returns the API server that it uses."""
 
-        def active():
+        def in_use():
             pool = self.pool()
-            busy = {s["address"] for s in pool["servers"] if s["state"] == "ACTIVE" and s["connections"]}
+            # At a cold start the kubelet may reach one server, and another become ACTIVE.
+            busy = {s["address"] for s in pool["servers"] if s["good"] and s["connections"]}
             return pool["status"] == "ok" and next((s for s in self.plane.servers if str(s) in busy), None)
 
-        self.wait(active, "the kubelet's connection on a good server")
+        self.wait(in_use, "the kubelet's connection on a good server")
         self.wait_renewals()
         assert self.kubelet_peers() == {"127.0.0.1:7445"}
-        return self.wait(active, "the kubelet's connection on a good server")
+        return self.wait(in_use, "the kubelet's connection on a good server")
 
     def connections(self, program):
         lines = self.run("ss -Htnp state established").splitlines()
