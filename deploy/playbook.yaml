@@ -71,7 +71,7 @@
 
     - name: Put the kubelet behind it
       when: adopts
-      ansible.builtin.command: lbservice adopt --json
+      ansible.builtin.command: lbservice adopt --json --timeout {{ adopt_timeout | default('2m') | quote }}
       register: adopted
       changed_when: adopted.rc == 0 and (adopted.stdout | from_json).changed
 

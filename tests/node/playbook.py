@@ -25,7 +25,9 @@ def check_the_playbook(node):
     def play():
         """How many tasks changed something, and how many failed."""
         needs.program("ansible-playbook")
-        words = ["bash", "-c", documented("deploying.md", "Many nodes, with Ansible")[0]]
+        script = documented("deploying.md", "Many nodes, with Ansible")[0].strip()
+        # Under emulation, a start of the service can take longer than adopt waits by default.
+        words = ["bash", "-c", f"{script} -e adopt_timeout=10m"]
         done = subprocess.run(
             words, cwd=folder, env=environment(folder, **ansible), input="", text=True, capture_output=True
         )
