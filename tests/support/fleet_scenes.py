@@ -22,6 +22,7 @@ from lbservice.fleet.operator.nodes import Node
 from lbservice.fleet.operator.records import Records, Roll, log_of, logged
 from lbservice.fleet.orders import DrainOrder
 from lbservice.fleet.report import IncidentFacts, OutageReport
+from lbservice.reporting.build import VERSION
 from tests.browser.screenshots import chromium
 from tests.support.fleet import A, B, C, drained, failing, fleet_of, good, node
 
@@ -30,9 +31,9 @@ def staged_site(reactor, reader=None):
     """The site, and its reader, which needs a ``fleet`` function."""
     reader, sock = reader or SimpleNamespace(client=SimpleNamespace()), socket.create_server(("127.0.0.1", 0))
     reader.selector, reader.client.url = None, "https://api.example:6443"
-    reader.client.context = SimpleNamespace(name="ana@prod", cluster_name="prod")
+    reader.client.context = SimpleNamespace(name="admin@prod", cluster_name="prod")
     sock.setblocking(False)
-    return FleetSite(reactor, reader, sock, "ana"), reader
+    return FleetSite(reactor, reader, sock, "admin"), reader
 
 
 def upgrade(count):
@@ -49,19 +50,19 @@ def upgrade(count):
         servers += [
             good(s, 3 * (s == home)) if s in usable else failing(s, "timed out after 1 s") for s in (B, C)
         ]
-        facts = {"heard": 0 if number == 7 else stamp + 9000, "ready": number % 400 != 9, "version": "0.2.0"}
+        facts = {"heard": 0 if number == 7 else stamp + 9000, "ready": number % 400 != 9, "version": VERSION}
         return node(name, *servers, zone=zone, home=home, **facts)
 
     now = time.time()
     holds = [
-        DrainOrder(parse_address(A), 60, None, "upgrade", "ana", stamp, "roll"),
-        DrainOrder(parse_address(A), 60, None, "disk swap, do not lift", "ben", stamp + 9000, "ben"),
+        DrainOrder(parse_address(A), 60, None, "upgrade", "admin", stamp, "roll"),
+        DrainOrder(parse_address(A), 60, None, "disk swap, do not lift", "infra", stamp + 9000, "infra"),
     ]
     earlier = [
-        logged(stamp - 1000 * ago, kind, C, "ana", "") for ago, kind in ((620, "drain"), (330, "undrain"))
+        logged(stamp - 1000 * ago, kind, C, "admin", "") for ago, kind in ((620, "drain"), (330, "undrain"))
     ]
-    began = logged(stamp - 621_000, "roll", "", "ana", f"began: {C} {A} {B}")
-    roll = Roll(began.stamp, "ana", "roll", (C, A, B), 1, runner="staged", beat=round(now * 1000))
+    began = logged(stamp - 621_000, "roll", "", "admin", f"began: {C} {A} {B}")
+    roll = Roll(began.stamp, "admin", "roll", (C, A, B), 1, runner="staged", beat=round(now * 1000))
     records = Records((began, *earlier, *map(log_of, holds)), roll)
     nodes = [remembering(one(number), now) for number in range(count)]
     return fleet_of(*nodes, drains=holds, stamp=stamp + 9000, now=now, records=records)
