@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import needs
 
-COMMITS = {"0.1.0": "d7500c2", "0.2.0": "f8716e6"}
+COMMITS = {"0.1.0": "d7500c2", "0.2.0": "f8716e6", "0.3.0": "b748a95"}
 
 
 def unpack_release(folder, release="0.1.0"):
