@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from lbservice.base.token_bucket import TokenBucket
 from lbservice.fleet.report import HEARTBEAT, Report
 
 # The longest random delay: for an answer, which an operator is waiting for, and for other news.
@@ -42,8 +43,7 @@ class ReportPace:
         self._written_at = -math.inf
         self._draw = random()
         self._news_due = math.inf
-        # The rate limit, as the moment from which a whole burst is allowed again.
-        self._rested_at = -math.inf
+        self._writes = TokenBucket(size=_BURST, per_second=1 / _REFILL_PERIOD)
 
     def due(self, report: Report, now: float) -> float:
         """When this report should be written. Asking again does not put that off."""
@@ -59,10 +59,10 @@ class ReportPace:
         self._news_due = min(self._news_due, now + self._draw * jitter)
         if last is not None and report.heard != last.heard:
             # A new order always gets its answers, however much the node has had to say before.
-            self._rested_at = -math.inf
-        return max(self._news_due, self._rested_at - (_BURST - 1) * _REFILL_PERIOD)
+            self._writes.fill()
+        return max(self._news_due, self._writes.has_token_at())
 
     def wrote(self, report: Report, now: float) -> None:
         self._last, self._written_at = report, now
         self._draw, self._news_due = self._random(), math.inf
-        self._rested_at = max(self._rested_at, now) + _REFILL_PERIOD
+        self._writes.take(now)

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Protocol
 
 from lbservice.base.clock import Alarm, Clock
+from lbservice.base.token_bucket import TokenBucket
 from lbservice.net.dial import RACE_DELAY
 
 _STEPS_PER_TURN = 64
@@ -65,20 +66,24 @@ class WaitingRoom:
 
 
 class ResendBudget:
-    """For hellos that several servers have closed on, which most likely every server will."""
+    """Limits how often a hello is sent again after several servers have closed on it.
+
+    Most likely every other server will close on it too.
+    """
 
     def __init__(self) -> None:
-        self._paid_off_at = self._free_until = -math.inf
+        self._bucket = TokenBucket(size=_RESENDS_PER_SECOND, per_second=_RESENDS_PER_SECOND)
+        self._free_until = -math.inf
 
     def spend(self, hellos: int, now: float) -> bool:
-        """It may overdraw, so that a client that goes on can try every server."""
+        """A client that is allowed to go on may overdraw the budget, so that it can try every server."""
         if now < self._free_until:
             return True
-        if self._paid_off_at > now + 1:
+        if self._bucket.tokens(now) < 0:
             return False
-        self._paid_off_at = max(self._paid_off_at, now) + hellos / _RESENDS_PER_SECOND
+        self._bucket.take(now, hellos)
         return True
 
     def note_answer(self, now: float) -> None:
-        """A server has answered such a hello after all. The clients that are waiting may be as sound."""
+        """A server has answered such a hello after all. Other clients may be sound too, so lift the limit."""
         self._free_until = now + 1

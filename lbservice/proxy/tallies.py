@@ -1,8 +1,9 @@
 """Counts what happens to connections without an order, so that each second's make one event."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from lbservice.base.clock import Alarm, Clock
+from lbservice.base.token_bucket import TokenBucket
 from lbservice.registry.events import Kind, Tally
 from lbservice.registry.registry import Registry
 
@@ -21,8 +22,10 @@ class Tallies:
         self._alarm = Alarm(clock, self._report_what_is_due)
         self._status = registry.status
         self._counted_lately: set[Kind] = set()
-        # When each budget will have earned its whole burst back.
-        self._rested_at: dict[tuple[Kind, bool], float] = {}
+        # By kind, and by whether more of that kind were counted in the last second.
+        self._budgets: dict[tuple[Kind, bool], TokenBucket] = defaultdict(
+            lambda: TokenBucket(size=_BURST, per_second=1 / _SLOW_PACE)
+        )
 
     def add(self, tally: Tally) -> None:
         self._counts[tally] += 1
@@ -30,7 +33,7 @@ class Tallies:
         self._alarm.set_once(1.0)
 
     def report(self) -> None:
-        """Everything, now."""
+        """Reports all the counts at once, whatever the budgets say."""
         self._alarm.clear()
         self._report(set(Kind))
 
@@ -47,11 +50,10 @@ class Tallies:
         if kind not in _CLIENTS_CAN_CAUSE:
             return True
         # The end of a flood has a budget of its own, so that its last counts are not late.
-        budget, now = (kind, kind in self._counted_lately), self._clock.seconds()
-        rested_at = max(self._rested_at.get(budget, now), now)
-        if rested_at > now + (_BURST - 1) * _SLOW_PACE:
+        budget, now = self._budgets[kind, kind in self._counted_lately], self._clock.seconds()
+        if now < budget.has_token_at():
             return False
-        self._rested_at[budget] = rested_at + _SLOW_PACE
+        budget.take(now)
         return True
 
     def _report(self, kinds: set[Kind]) -> None:
