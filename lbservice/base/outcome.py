@@ -1,12 +1,14 @@
 """What a check or a dial found: the vocabulary in which the registry is told facts."""
 
 from dataclasses import dataclass
-from enum import Enum, StrEnum
+from enum import Enum, StrEnum, auto
 
 
 class Outcome(StrEnum):
     PASSED = "passed"
+    # The server is alive, but it refused our credentials.
     UNAUTHORIZED = "unauthorized"
+    # The server has announced that it is shutting down.
     SHUTDOWN = "shutdown"
     REFUSED = "refused"
     TIMEOUT = "timeout"
@@ -15,38 +17,48 @@ class Outcome(StrEnum):
     LOCAL = "local"
     # This node has no address or route from which to reach this server. If that lasts, it is out of reach.
     NO_SOURCE = "no_source"
+    # The server's address turned out to be the pool's own listener.
     OWN_ADDRESS = "own_address"
 
 
 class Cause(Enum):
-    """Why something failed, where its outcome does not say enough. Each value is the advice to give."""
+    """Why something failed, where its outcome does not say enough."""
 
-    NO_SUCH_NAME = "correct the name, add it to DNS or /etc/hosts, or use an IP address"
-    PROXY = "check the proxy setting, and that the proxy runs and allows this port"
-    PROXY_TLS = "check that the proxy speaks TLS, and that this host or check.ca trusts its certificate"
-    NOT_TLS = "the port does not speak TLS; use an http or tcp check"
-    NOT_HTTP = "the port does not speak plain HTTP; use an https, tls or tcp check"
-    UNTRUSTED = "set check.ca (--ca) to the CA that signed the server's certificate"
-    WRONG_NAME = "add that name to the certificate, or set check.server_name to one that it has"
-    EXPIRED = "renew the server's certificate"
-    EXPIRED_CA = "renew the CA's certificate, here and in the chain that the server sends"
-    WEAK = "issue that certificate again, with SHA-256 and an RSA key of 2048 bits or an ECDSA key"
-    WRONG_USAGE = "issue that certificate again, with serverAuth in its extendedKeyUsage"
-    NOT_A_CA = "issue the CA's certificate again, with CA:TRUE, keyCertSign and a path length that fits"
-    NAME_NOT_PERMITTED = "issue the server's certificate again, with only the names that its CA may sign for"
-    BAD_CERTIFICATE = "issue that certificate again; openssl x509 -text shows what it holds"
-    NOT_YET_VALID = "set this node's clock, or the server's"
-    CLIENT_CERTIFICATE = "set check.cert and check.key (--cert, --key) to a pair that the server accepts"
-    FORBIDDEN = "give credentials that may read the list"
-    NO_SUCH_PATH = "correct check.path (--check-path)"
-    BAD_REQUEST = "if the port speaks TLS, use an https check"
-    NOT_READY = "the server says that it is not ready; see its own log"
-    LEARNER = "promote it with etcdctl member promote, or take it off the list"
-    NO_SPACE = "compact, defragment and disarm it"
+    NO_SUCH_NAME = auto()
+    # The HTTP or SOCKS proxy through which servers are reached did not open a tunnel.
+    PROXY = auto()
+    # The TLS handshake with that proxy failed.
+    PROXY_TLS = auto()
+    NOT_TLS = auto()
+    NOT_HTTP = auto()
+    UNTRUSTED = auto()
+    WRONG_NAME = auto()
+    EXPIRED = auto()
+    EXPIRED_CA = auto()
+    # A certificate's key is too short, or its signature uses a broken hash.
+    WEAK = auto()
+    # The certificate is not meant for a server.
+    WRONG_USAGE = auto()
+    NOT_A_CA = auto()
+    NAME_NOT_PERMITTED = auto()
+    BAD_CERTIFICATE = auto()
+    NOT_YET_VALID = auto()
+    # The server did not accept our certificate, or wanted one.
+    CLIENT_CERTIFICATE = auto()
+    FORBIDDEN = auto()
+    NO_SUCH_PATH = auto()
+    BAD_REQUEST = auto()
+    NOT_READY = auto()
+    # An etcd member that does not vote yet, and rejects requests.
+    LEARNER = auto()
+    # etcd's database is full.
+    NO_SPACE = auto()
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """The result of one health check."""
+
     outcome: Outcome
     detail: str
     warning: str | None = None

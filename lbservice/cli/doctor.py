@@ -13,8 +13,9 @@ from lbservice.base.errors import BadInput, PortInUse, UserError
 from lbservice.base.log import Log
 from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.base.text import plural
+from lbservice.cli.advice import fix_for
 from lbservice.cli.client import Client
-from lbservice.cli.examination import OK, PROBLEM, WARNING, Examination, Report, fix_for
+from lbservice.cli.examination import OK, PROBLEM, WARNING, Examination, Report
 from lbservice.cli.exits import Exit
 from lbservice.cli.host.fit import state_dir_of, unit_problems
 from lbservice.cli.oneshot import Network, SavedInMemory, run_once

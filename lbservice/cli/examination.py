@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from lbservice.base.address import Address, as_ip, is_wildcard
 from lbservice.base.clock import within
-from lbservice.base.outcome import Cause, Fault, Finding, Outcome
+from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.base.text import rfc3339, span
+from lbservice.cli.advice import fix_for
 from lbservice.cli.oneshot import Network
 from lbservice.health.probes import NetworkProbe
 from lbservice.net.certificate import Certificate
@@ -18,19 +19,6 @@ from lbservice.net.paths import Way, describe_path
 
 OK, WARNING, PROBLEM = "ok", "warning", "PROBLEM"
 _SOON = 30 * 86400
-
-_FIXES = {
-    Outcome.OWN_ADDRESS: "name the real server, not the balancer",
-    Outcome.REFUSED: "start the server, or correct its port",
-    Outcome.UNAUTHORIZED: "set check.cert, check.token_file or kubeconfig; until then only a hang is seen",
-    Outcome.SHUTDOWN: "wait for the server to come back",
-    Outcome.TIMEOUT: "check routes and firewalls between this node and the server, and that it is not hung",
-}
-
-
-def fix_for(found: Fault | Finding) -> str:
-    fallback = "check the address and the check's type, and see the server's own log"
-    return found.cause.value if found.cause else _FIXES.get(found.outcome, fallback)
 
 
 class Line(NamedTuple):

@@ -131,7 +131,7 @@ class NetworkProbe:
             second = read_answer(await self._client.fetch("GET", path, MOST_BYTES))
             if second.outcome is not Outcome.PASSED:
                 return finding
-            warning = f"etcd has a NOSPACE alarm and refuses writes; {Cause.NO_SPACE.value}"
+            warning = "etcd has a NOSPACE alarm and refuses writes; compact, defragment and disarm it"
             finding = replace(second, warning=warning, cause=Cause.NO_SPACE)
         if self._learner_tries_left > 0 or self._is_learner:
             await self._ask_if_learner(deadline)
