@@ -9,7 +9,7 @@ demo: .venv/.base
 # Most tests wait on real timers, so they share the cores. API servers would starve them, and run afterwards.
 test: .venv/.test
 	$(BIN)/pytest -q -n 4 -m "not cluster and not long"
-	$(BIN)/pytest -q -m "cluster and not long" -n 3 --dist loadfile tests/cluster
+	$(BIN)/pytest -q -m "cluster and not long" -n 3 --dist loadfile
 
 test-long: .venv/.test
 	$(BIN)/pytest -q -n 3 -m long

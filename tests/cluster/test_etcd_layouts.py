@@ -1,6 +1,7 @@
 """etcd as kubeadm lays it out, with authentication on and a learner, in each release that is installed."""
 
 import json
+import re
 import tomllib
 from contextlib import suppress
 
@@ -9,13 +10,22 @@ import pytest
 from lbservice.base.address import Address
 from tests.support import needs
 from tests.support.cluster import HOSTS, Daemon
+from tests.support.programs import run
 from tests.support.service import command
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.cluster, pytest.mark.long]
 
+CURRENT_ETCD = str(needs.ROOT / ".tools/debian-13/bin/etcd")
 
-@pytest.fixture(params=["etcd", needs.ROOT / ".tools/etcd-current/bin/etcd"], ids=["debian", "conda-forge"])
+
+def test_the_current_etcd_is_of_release_3_5_or_newer():
+    told = run(needs.program(CURRENT_ETCD), "--version").stdout
+    major, minor = re.match(r"etcd Version: (\d+)\.(\d+)", told).groups()
+    assert (int(major), int(minor)) >= (3, 5)
+
+
+@pytest.fixture(params=["etcd", CURRENT_ETCD], ids=["system", "current"])
 def start_member(request, cluster, cleanup):
     def start(host, peers):
         flags = {
@@ -34,7 +44,7 @@ def start_member(request, cluster, cleanup):
             "client-cert-auth": "true",
             "bcrypt-cost": 4,
         }
-        words = [needs.program(str(request.param)), *(f"--{key}={value}" for key, value in flags.items())]
+        words = [needs.program(request.param), *(f"--{key}={value}" for key, value in flags.items())]
         member = Daemon(words, cluster.folder / f"{host}.log", Address(host, 2379))
         cleanup.callback(member.stop)
         cluster.wait_ready(member.start(), path="/health")
