@@ -10,7 +10,8 @@ PACKAGE = ROOT / "lbservice"
 ROWS = [
     {"__main__"},
     {"plugin", "cli"},
-    {"admin", "handover"},
+    {"operator"},
+    {"admin", "handover", "terminal"},
     {"service"},
     {"fleet", "pods"},
     {"reporting"},

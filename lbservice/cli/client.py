@@ -1,6 +1,5 @@
 """Finds the running service and its token, and calls its API."""
 
-import getpass
 import http.client
 import json
 import os
@@ -16,10 +15,11 @@ import msgspec
 from lbservice.base.address import Address, is_loopback, parse_address
 from lbservice.base.errors import BadInput, Refused
 from lbservice.base.text import describe_os_error, printable
-from lbservice.cli.exits import Unreachable
 from lbservice.config.files import read_file, read_token
 from lbservice.config.places import DEFAULT_ADMIN, user_state_dir
 from lbservice.store.folder import CONTACT_FILE, TOKEN_FILE
+from lbservice.terminal.exits import Unreachable
+from lbservice.terminal.user import user_name
 
 SYSTEM_STATE_DIR = Path("/var/lib/lbservice")
 _TIMEOUT = 20.0
@@ -62,12 +62,6 @@ def _contact_in(folder: Path) -> _Contact:
     with suppress(BadInput, msgspec.DecodeError):
         return msgspec.json.decode(read_file(folder / CONTACT_FILE), type=_Contact)
     return _Contact(str(folder / TOKEN_FILE))
-
-
-def user_name() -> str:
-    with suppress(KeyError, OSError):
-        return os.environ.get("SUDO_USER") or getpass.getuser()
-    return ""
 
 
 class Client:

@@ -2,7 +2,7 @@
 
 A command is the function of that name in its module, and ``NAME_flags(parser)`` there declares its flags.
 Only the module of the command in use is imported, so that ``status`` starts quickly. With ``--fleet``, the
-function is in ``fleet``.
+function is in ``lbservice.operator.commands``.
 """
 
 import sys
@@ -13,9 +13,11 @@ from importlib.metadata import version
 from typing import Any, NamedTuple, NoReturn
 
 from lbservice.base.memory import building_to_keep
-from lbservice.cli import fleet_flags
-from lbservice.cli.exits import Exit
-from lbservice.cli.output import note
+from lbservice.terminal.exits import Exit
+from lbservice.terminal.output import note
+
+# The module of a command that exists only with --fleet. It holds just the flags.
+FLEET_ONLY = "operator.flags"
 
 
 class Command(NamedTuple):
@@ -25,48 +27,50 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "status": Command("remote", "show where traffic goes, and why", "--check"),
+    "status": Command("cli.remote", "show where traffic goes, and why", "--check"),
     "history": Command(
-        "history",
+        "cli.history",
         "show the events of a pool or of one server, newest first",
         "10.0.0.1:6443 --kind closed --since 2h",
     ),
-    "incidents": Command("history", "tell each stretch of trouble in a few sentences", "--since 24h"),
-    "report": Command("report", "write one file for a bug report", "--output report.json"),
+    "incidents": Command("cli.history", "tell each stretch of trouble in a few sentences", "--since 24h"),
+    "report": Command("cli.report", "write one file for a bug report", "--output report.json"),
     "drain": Command(
-        "remote",
+        "cli.remote",
         "give a server no new connection, and close its open ones at a deadline",
         "10.0.0.1:6443 --timeout 30s --reason upgrade --wait",
     ),
-    "undrain": Command("remote", "lift a drain", "10.0.0.1:6443 --wait"),
-    "forget": Command("remote", "stop counting a server that is gone for good as missing", "10.0.0.1:6443"),
-    "failback": Command("remote", "move every connection to one server", "10.0.0.1:6443 --over 30s"),
-    "set-servers": Command("remote", "replace a pool's list of servers", "10.0.0.1:6443 10.0.0.2:6443"),
-    "set-default": Command("remote", "set or clear the server that a pool falls back on", "--none"),
-    "login": Command("remote", "print a link that logs a browser in, once", "--state-dir state"),
-    "reload": Command("remote", "make the service read its file again", "--state-dir state"),
+    "undrain": Command("cli.remote", "lift a drain", "10.0.0.1:6443 --wait"),
+    "forget": Command(
+        "cli.remote", "stop counting a server that is gone for good as missing", "10.0.0.1:6443"
+    ),
+    "failback": Command("cli.remote", "move every connection to one server", "10.0.0.1:6443 --over 30s"),
+    "set-servers": Command("cli.remote", "replace a pool's list of servers", "10.0.0.1:6443 10.0.0.2:6443"),
+    "set-default": Command("cli.remote", "set or clear the server that a pool falls back on", "--none"),
+    "login": Command("cli.remote", "print a link that logs a browser in, once", "--state-dir state"),
+    "reload": Command("cli.remote", "make the service read its file again", "--state-dir state"),
     "roll": Command(
-        "fleet_flags",
+        FLEET_ONLY,
         "drain each server of a fleet in turn, run a command for it, and bring it back",
         """--fleet --exec 'ssh "$LBSERVICE_HOST" sudo ./upgrade' --reason upgrade""",
     ),
     "dashboard": Command(
-        "fleet_flags", "serve the fleet page on this machine", "--fleet --listen 127.0.0.1:7447"
+        FLEET_ONLY, "serve the fleet page on this machine", "--fleet --listen 127.0.0.1:7447"
     ),
     "run": Command(
-        "service", "run the service in the foreground, with no pid file", "--config lbservice.toml"
+        "cli.service", "run the service in the foreground, with no pid file", "--config lbservice.toml"
     ),
     "check-config": Command(
-        "service", "read the settings and the files that they name", "--config lbservice.toml"
+        "cli.service", "read the settings and the files that they name", "--config lbservice.toml"
     ),
     "doctor": Command(
-        "doctor",
+        "cli.doctor",
         "try the settings once, and explain what is wrong",
         "--kubeconfig /etc/kubernetes/kubelet.conf",
     ),
-    "adopt": Command("adopt", "put this node's kubelet behind the service, or take it out", "--dry-run"),
-    "demo": Command("demo", "run the service in front of local servers that you can break", ""),
-    "completion": Command("completion", "print a script that completes commands and flags", "bash"),
+    "adopt": Command("cli.adopt", "put this node's kubelet behind the service, or take it out", "--dry-run"),
+    "demo": Command("cli.demo", "run the service in front of local servers that you can break", ""),
+    "completion": Command("cli.completion", "print a script that completes commands and flags", "bash"),
 }
 # These take the service's own flags, which Twisted parses.
 WITH_SERVICE_FLAGS = ("run", "check-config", "doctor")
@@ -85,7 +89,7 @@ class _Parser(ArgumentParser):
 def find(module: str, name: str) -> Any:
     # Loading makes little garbage, and looking for it takes much of a short command's time.
     with building_to_keep():
-        return getattr(import_module(f"lbservice.cli.{module}"), name.replace("-", "_"), None)
+        return getattr(import_module(f"lbservice.{module}"), name.replace("-", "_"), None)
 
 
 def _add_client_flags(parser: ArgumentParser) -> None:
@@ -113,6 +117,9 @@ def _describe_service_flags(command: str, parser: ArgumentParser) -> None:
 
 def make_parser(in_use: Collection[str]) -> ArgumentParser:
     """Only the commands in ``in_use`` get their flags."""
+    # Imported late, since ``lbservice run`` needs no parser and must load nothing of the operator's side.
+    from lbservice.operator import flags as fleet_flags
+
     layout = RawDescriptionHelpFormatter
     top = _Parser("lbservice", None, "A failover load balancer.", _EXIT_CODES, formatter_class=layout)
     top.add_argument("--version", action="version", version=f"lbservice {version('lbservice')}")

@@ -6,8 +6,8 @@ from argparse import ArgumentParser, Namespace
 import shtab
 
 from lbservice.cli.commands import COMMANDS, make_parser
-from lbservice.cli.exits import Exit
-from lbservice.cli.output import write
+from lbservice.terminal.exits import Exit
+from lbservice.terminal.output import write
 
 _PATHS = ("ca", "cert", "config", "key", "kubeconfig", "output", "state_dir", "token_file")
 

@@ -22,12 +22,12 @@ import trustme
 from lbservice.base.address import Address, parse_address
 from lbservice.base.errors import UserError
 from lbservice.cli.client import Client
-from lbservice.cli.exits import Exit, Unreachable
-from lbservice.cli.output import say
 from lbservice.cli.remote import show_pools
 from lbservice.cli.toy_server import NOT_READY, SHUTTING_DOWN, ToyServer
 from lbservice.config.places import DEFAULT_ADMIN
 from lbservice.config.settings import DEFAULT_LISTEN
+from lbservice.terminal.exits import Exit, Unreachable
+from lbservice.terminal.output import say
 
 _CLIENTS = 8
 _START_TIMEOUT = 30.0

@@ -16,10 +16,8 @@ from lbservice.base.text import plural
 from lbservice.cli.advice import fix_for
 from lbservice.cli.client import Client
 from lbservice.cli.examination import OK, PROBLEM, WARNING, Examination, Report
-from lbservice.cli.exits import Exit
 from lbservice.cli.host.fit import state_dir_of, unit_problems
 from lbservice.cli.oneshot import Network, SavedInMemory, run_once
-from lbservice.cli.output import say
 from lbservice.cli.pods_examination import examine_pods
 from lbservice.cli.service import json_asked, read_flags, write_json
 from lbservice.config.configuration import Configuration
@@ -30,6 +28,8 @@ from lbservice.fleet.source import FleetSource
 from lbservice.proxy.listener import bind
 from lbservice.store.database import Saved, peek
 from lbservice.store.folder import CONTACT_FILE, DATABASE_FILE
+from lbservice.terminal.exits import Exit
+from lbservice.terminal.output import say
 
 _DISCOVERY_TIMEOUT = 10.0
 _AT_ONCE = 32

@@ -4,12 +4,12 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 from urllib.parse import urlencode
 
-from lbservice.cli.arguments import typed
 from lbservice.cli.client import Client
-from lbservice.cli.exits import Exit
-from lbservice.cli.output import finish, say, table
 from lbservice.cli.remote import SERVER_HELP, get_pools, only_pool, server_path
 from lbservice.config import values
+from lbservice.terminal.arguments import typed
+from lbservice.terminal.exits import Exit
+from lbservice.terminal.output import finish, say, table
 
 _MOMENT = "a time such as 2026-03-01T12:00Z, or how long ago, such as 2h"
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from io import TextIOWrapper
 
 from lbservice.base.errors import UserError
-from lbservice.cli.commands import COMMANDS, WITH_SERVICE_FLAGS, find, make_parser
-from lbservice.cli.exits import Exit
-from lbservice.cli.output import note
+from lbservice.cli.commands import COMMANDS, FLEET_ONLY, WITH_SERVICE_FLAGS, find, make_parser
+from lbservice.terminal.exits import Exit
+from lbservice.terminal.output import note
 
 
 def _dispatch(words: Sequence[str]) -> int:
@@ -22,10 +22,10 @@ def _dispatch(words: Sequence[str]) -> int:
     for flag in arguments.fleet_only:
         if not arguments.fleet and getattr(arguments, flag.dest) != flag.default:
             parser.error(f"{flag.option_strings[0]} needs --fleet")
-    module = "fleet" if arguments.fleet else COMMANDS[arguments.command].module
+    module = "operator.commands" if arguments.fleet else COMMANDS[arguments.command].module
     if getattr(arguments, "all", False) and arguments.holder:
         parser.error("give --all or --holder, and not both")
-    if module == "fleet_flags":
+    if module == FLEET_ONLY:
         parser.error(f"{arguments.command} needs --fleet")
     return int(find(module, arguments.command)(arguments))
 

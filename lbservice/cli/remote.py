@@ -11,11 +11,11 @@ from urllib.parse import quote
 from lbservice.base.address import parse_address
 from lbservice.base.errors import BadInput, NotFound, Refused
 from lbservice.base.text import exact_span, plural, quoted, span
-from lbservice.cli.arguments import duration, typed
 from lbservice.cli.client import Client
-from lbservice.cli.exits import Exit, Unreachable, WaitedTooLong
-from lbservice.cli.output import finish, note, say, table
 from lbservice.config import values
+from lbservice.terminal.arguments import duration, typed
+from lbservice.terminal.exits import Exit, Unreachable, WaitedTooLong
+from lbservice.terminal.output import finish, note, say, table
 
 _POLL = 0.25
 _DRAIN_MARGIN = 30.0

@@ -14,9 +14,9 @@ from typing import Any
 from lbservice.base.errors import Refused
 from lbservice.base.text import describe_os_error, rfc3339
 from lbservice.cli.client import Client
-from lbservice.cli.exits import Exit
-from lbservice.cli.output import finish, note, write
 from lbservice.cli.remote import get_pools
+from lbservice.terminal.exits import Exit
+from lbservice.terminal.output import finish, note, write
 
 _PACKAGES = ("lbservice", "twisted", "klein", "pyopenssl", "cryptography", "msgspec")
 

@@ -12,10 +12,8 @@ from twisted.python.usage import UsageError
 from lbservice.base.clock import Reactor
 from lbservice.base.errors import BadInput, MissingFile, UserError, blaming
 from lbservice.base.text import span
-from lbservice.cli.exits import Exit
 from lbservice.cli.host.fit import check_fit, state_dir_of
 from lbservice.cli.oneshot import Network, run_once
-from lbservice.cli.output import say, write
 from lbservice.config.configuration import Configuration
 from lbservice.config.credentials import Credentials, NoFleetCredentials
 from lbservice.config.files import read_text
@@ -27,6 +25,8 @@ from lbservice.discovery.membership import names_only_us
 from lbservice.reporting.narration import describe_list
 from lbservice.store.database import peek
 from lbservice.store.folder import DATABASE_FILE
+from lbservice.terminal.exits import Exit
+from lbservice.terminal.output import say, write
 
 
 def read_flags(words: Sequence[str]) -> SettingsLoader:

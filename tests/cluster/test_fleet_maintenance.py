@@ -16,12 +16,12 @@ import pytest
 
 from lbservice.base.address import parse_address
 from lbservice.config.settings import DEFAULT_FLEET
-from lbservice.fleet.operator.changes import DrainChange
-from lbservice.fleet.operator.client import ApiClient
-from lbservice.fleet.operator.giving import edit, enter, unless_objected
-from lbservice.fleet.operator.guards import OverBudget
-from lbservice.fleet.operator.kubeconfig import choose_context
-from lbservice.fleet.operator.reader import FleetReader
+from lbservice.operator.changes import DrainChange
+from lbservice.operator.client import ApiClient
+from lbservice.operator.giving import edit, enter, unless_objected
+from lbservice.operator.guards import OverBudget
+from lbservice.operator.kubeconfig import choose_context
+from lbservice.operator.reader import FleetReader
 from tests.support.cluster import HOSTS
 from tests.support.fleet import ZONE, Caller, RealFleet
 from tests.support.released import unpack_release

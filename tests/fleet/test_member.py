@@ -136,9 +136,10 @@ def test_an_operator_who_may_not_read_the_reports_is_told_and_not_reassured(api,
 
 
 def test_the_daemon_imports_nothing_of_the_operators_side():
-    script = "import sys, lbservice.plugin, lbservice.service.pool, lbservice.admin.site; print(*sys.modules)"
+    daemon = "lbservice.cli.main, lbservice.cli.service, lbservice.plugin, lbservice.service.pool"
+    script = f"import sys, {daemon}, lbservice.admin.site; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stdout.split()
     assert "lbservice.fleet.reporter" in loaded
-    assert not {"kr8s", "httpx", "lbservice.fleet.operator"} & set(loaded)
+    assert not {"kr8s", "httpx", "lbservice.operator"} & set(loaded)

@@ -15,10 +15,10 @@ from lbservice.cli.oneshot import Network
 from lbservice.cli.toy_server import NOT_READY
 from lbservice.config.credentials import load_credentials
 from lbservice.config.settings import CheckSettings, PoolSettings
-from lbservice.fleet.operator import client as operator
-from lbservice.fleet.operator.kubeconfig import choose_context
 from lbservice.health.probes import NetworkProbe
 from lbservice.net.paths import Paths, Way
+from lbservice.operator import client as operator
+from lbservice.operator.kubeconfig import choose_context
 from tests.support.kubeconfigs import write_kubeconfig
 from tests.support.servers import free_address, read_all
 from tests.support.service import command

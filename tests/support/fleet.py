@@ -14,9 +14,9 @@ import msgspec
 from msgspec import structs
 
 from lbservice.config.settings import DEFAULT_FLEET
-from lbservice.fleet.operator.nodes import Fleet, Node
 from lbservice.fleet.orders import Orders
 from lbservice.fleet.report import FORMAT, KEY, REPORTS, IncidentFacts, Report, ServerReport
+from lbservice.operator.nodes import Fleet, Node
 from tests.support import needs
 from tests.support.service import BIN, Service, command, environment
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from msgspec import structs
 
 from lbservice.config.settings import DEFAULT_FLEET
-from lbservice.fleet.operator.client import ApiRefused
-from lbservice.fleet.operator.giving import edit, enter, unless_objected
-from lbservice.fleet.operator.reader import read_orders
+from lbservice.operator.client import ApiRefused
+from lbservice.operator.giving import edit, enter, unless_objected
+from lbservice.operator.reader import read_orders
 from tests.support.fleet import fleet_of, node
 
 

@@ -16,12 +16,12 @@ from msgspec import structs
 from twisted.internet import task
 from twisted.internet.threads import deferToThread
 
-from lbservice.admin.fleet_site import FleetSite
 from lbservice.base.address import parse_address
-from lbservice.fleet.operator.nodes import Node
-from lbservice.fleet.operator.records import Records, Roll, log_of, logged
 from lbservice.fleet.orders import DrainOrder
 from lbservice.fleet.report import IncidentFacts, OutageReport
+from lbservice.operator.nodes import Node
+from lbservice.operator.records import Records, Roll, log_of, logged
+from lbservice.operator.site import FleetSite
 from lbservice.reporting.build import VERSION
 from tests.browser.screenshots import chromium
 from tests.support.fleet import A, B, C, drained, failing, fleet_of, good, node

@@ -8,8 +8,8 @@ from pathlib import Path
 from lbservice.base.errors import Refused
 from lbservice.cli.adopt.plans import Plan
 from lbservice.cli.adopt.steps import run_steps
-from lbservice.cli.arguments import duration
-from lbservice.cli.output import finish, say
+from lbservice.terminal.arguments import duration
+from lbservice.terminal.output import finish, say
 
 
 def adopt_flags(parser: ArgumentParser) -> None:

@@ -20,8 +20,8 @@ from lbservice.cli.host.units import main_process, systemctl
 from lbservice.config.credentials import SecretReader
 from lbservice.config.files import read_text
 from lbservice.config.kubeconfig import parse_kubeconfig
-from lbservice.fleet.operator.tls import TlsContext
 from lbservice.net.tls import ClientTls
+from lbservice.operator.tls import TlsContext
 
 UNIT = "kubelet.service"
 _REQUEST_TIMEOUT = 10.0

@@ -16,10 +16,10 @@ from lbservice.cli.adopt.kubelet import Kubeconfig, Target, attempts, ips_of, re
 from lbservice.cli.adopt.service import UNITS, Service, api_servers
 from lbservice.cli.adopt.steps import Step
 from lbservice.cli.host.units import systemctl
-from lbservice.cli.output import note
 from lbservice.config.credentials import IN_CLUSTER_NAMES
 from lbservice.config.files import read_file, read_text
 from lbservice.net.sockets import reaches
+from lbservice.terminal.output import note
 
 
 class _Record(msgspec.Struct):

@@ -12,7 +12,6 @@ from lbservice.base.address import Address
 from lbservice.base.errors import BadInput, Refused, UserError
 from lbservice.cli.adopt.kubelet import Kubeconfig, attempts, ips_of
 from lbservice.cli.client import SYSTEM_STATE_DIR, Client
-from lbservice.cli.exits import Unreachable
 from lbservice.cli.host.fit import check_fit
 from lbservice.cli.host.units import SERVICE, SOCKET, Unit, held_addresses, systemctl
 from lbservice.config.configuration import Configuration
@@ -21,6 +20,7 @@ from lbservice.config.load import SettingsLoader
 from lbservice.config.settings import DEFAULT_FLEET, DEFAULT_LISTEN, PoolSettings
 from lbservice.discovery.kubernetes import ENDPOINTS, servers_in_endpoints
 from lbservice.net.sockets import reaches
+from lbservice.terminal.exits import Unreachable
 
 UNITS = (SOCKET, SERVICE)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lbservice.base.errors import Refused, UserError
 from lbservice.base.text import describe_os_error
-from lbservice.cli.output import note
+from lbservice.terminal.output import note
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

@@ -1,0 +1,150 @@
+"""A roll's record in the ConfigMap, which is also the lock that keeps a second roll out."""
+
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from lbservice.base.errors import NotFound, Refused, UserError
+from lbservice.base.text import plural, span
+from lbservice.operator.changes import UndrainChange
+from lbservice.operator.draft import Draft
+from lbservice.operator.giving import edit
+from lbservice.operator.nodes import Fleet
+from lbservice.operator.reader import FleetReader
+from lbservice.operator.records import ROLL, ROLL_BEAT, ROLL_LAPSE, Roll, logged
+from lbservice.operator.servers import find_server, in_numeric_order, known_servers, summarize_servers
+
+T = TypeVar("T")
+
+# Not the user's name, so that a roll never lifts that user's own drain, and anyone can resume it.
+USUAL_HOLDER = "roll"
+
+
+def _refuse_if_running(roll: Roll | None, now: float) -> None:
+    if roll and roll.is_running(now):
+        raise Refused(
+            f"a roll by {roll.by} is running ({roll.runner.rpartition(' ')[0]}): {roll.story(now)}",
+            f"if it was killed, try again in {span(round(ROLL_LAPSE - roll.silent_for(now)) + 1)}",
+        )
+
+
+def plan_roll(fleet: Fleet, typed: Sequence[str], by: str, holder: str | None) -> Roll:
+    """The roll that has stopped, or a new one."""
+    roll = fleet.records.roll
+    if fleet.records.bad_roll:
+        raise Refused(fleet.records.bad_roll, "clear it with --abort")
+    _refuse_if_running(roll, fleet.now)
+    # A server that is down may be unknown by now, except to the roll.
+    known = {server.rpartition(":")[0]: server for server in roll.servers} if roll else {}
+    servers = tuple(dict.fromkeys(known.get(word) or str(find_server(fleet, word)) for word in typed))
+    if roll is None:
+        return Roll(round(fleet.now * 1000), by, holder or USUAL_HOLDER, _checked(fleet, servers))
+    if (servers and set(servers) != set(roll.servers)) or holder not in (None, roll.holder):
+        raise Refused(
+            f"a roll of {' '.join(roll.servers)} is unfinished: {roll.story(fleet.now)}",
+            "go on with it by naming no server and no holder, or give it up with --abort",
+        )
+    return replace(roll, by=by)
+
+
+def _checked(fleet: Fleet, servers: tuple[str, ...]) -> tuple[str, ...]:
+    """A mistyped name must stop a roll before its first server, and not in the middle."""
+    if known := known_servers(fleet):
+        if unknown := [server for server in servers if server not in known]:
+            raise NotFound(f"no node knows {', '.join(unknown)}; they know {', '.join(known[:20])}")
+        found = summarize_servers(fleet, everyone=True)
+        servers = servers or tuple(s.address for s in found if s.listing and not s.only_node)
+    if not (servers := servers or tuple(sorted(fleet.api_servers, key=in_numeric_order))):
+        raise NotFound("cannot tell which servers there are; name them")
+    return servers
+
+
+def abort_roll(draft: Draft, by: str, force: bool) -> Roll | None:
+    """Ends the roll, and lifts its drain."""
+    fleet, roll = draft.fleet, draft.fleet.records.roll
+    if not force:
+        _refuse_if_running(roll, fleet.now)
+    draft.annotate(ROLL, None)
+    if roll:
+        for order in fleet.orders.drains.values():
+            if (str(order.server), order.holder) == (roll.server, roll.holder):
+                UndrainChange(order.server, roll.holder).enter(draft, by)
+        detail = f"given up, with {roll.done} of {plural(len(roll.servers), 'server')} done"
+        draft.log(logged(draft.new_stamp(), "roll", "", by, detail))
+    return roll
+
+
+class RollLost(Refused):
+    """The ConfigMap's roll is not ours."""
+
+
+class RollRecord:
+    """``roll`` is the progress here. Each write stores it, and the first also takes the lock."""
+
+    def __init__(self, reader: FleetReader, roll: Roll, found: Roll | None) -> None:
+        runner = f"process {os.getpid()} on {socket.gethostname()} {secrets.token_hex(4)}"
+        self.roll = replace(roll, runner=runner, stopped="")
+        self._reader = reader
+        self._found = found
+        self._is_ours = False
+        self._writing = threading.Lock()
+        self._ended = threading.Event()
+
+    def write(self, change: Callable[[Draft], T], dry_run: bool = False) -> T:
+        def with_progress(draft: Draft) -> T:
+            self._claim(draft)
+            draft.annotate(ROLL, replace(self.roll, beat=round(draft.fleet.now * 1000)))
+            return change(draft)
+
+        with self._writing:
+            result = edit(self._reader, with_progress, dry_run)
+            if not (self._is_ours or dry_run):
+                self._is_ours = True
+                threading.Thread(target=self._beat, daemon=True).start()
+        return result
+
+    def end(self, why: str | None, change: Callable[[Draft], object] = lambda draft: None) -> None:
+        """Gives up the lock. With ``why`` the roll has stopped short, and its progress stays."""
+
+        def release(draft: Draft) -> None:
+            self._check_it_is_ours(draft.fleet.records.roll)
+            change(draft)
+            draft.annotate(ROLL, why and replace(self.roll, runner="", beat=0, stopped=why[:300]))
+            draft.log(
+                logged(draft.new_stamp(), "roll", "", self.roll.by, f"stopped: {why}" if why else "finished")
+            )
+
+        self._ended.set()
+        with self._writing:
+            edit(self._reader, release)
+
+    def _claim(self, draft: Draft) -> None:
+        stored, roll = draft.fleet.records.roll, self.roll
+        if self._is_ours or stored != self._found:
+            if not self._is_ours and stored and stored.runner != roll.runner:
+                _refuse_if_running(stored, draft.fleet.now)
+            self._check_it_is_ours(stored)
+        else:
+            detail = (
+                f"{'resumed' if stored else 'began'}: {' '.join(roll.servers[roll.done :]) or 'levelling'}"
+            )
+            draft.log(logged(draft.new_stamp(), "roll", "", roll.by, detail))
+
+    def _check_it_is_ours(self, stored: Roll | None) -> None:
+        if stored is None or stored.runner != self.roll.runner:
+            raise RollLost(f"this roll was {f'taken over by {stored.by}' if stored else 'aborted'}")
+
+    def _beat(self) -> None:
+        pause = ROLL_BEAT
+        while not self._ended.wait(pause):
+            pause = 1.0
+            # The roll's next step meets the same error, if it lasts.
+            with suppress(UserError):
+                self.write(lambda draft: None)
+                pause = ROLL_BEAT
