@@ -4,18 +4,15 @@ import base64
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
-
-import yaml
 
 from lbservice.base.address import Address
 from lbservice.base.errors import BadInput, blaming
 from lbservice.base.text import printable, quoted
 from lbservice.config import values
-from lbservice.config.fields import Fields, parse_json
+from lbservice.config.fields import Fields
 from lbservice.config.files import check_token
-from lbservice.config.structure import check_json_structure, check_yaml_structure
+from lbservice.config.yaml_document import parse_yaml
 from lbservice.net.tls import Pem
 
 _MOST_ENTRIES = 2000
@@ -42,77 +39,18 @@ class Kubeconfig:
     token: str | Path | None = field(repr=False)
 
 
-class _Typed(yaml.constructor.SafeConstructor, yaml.resolver.Resolver):
-    def construct_object(self, node: Any, deep: bool = False) -> Any:
-        if isinstance(node, yaml.ScalarNode) and not node.style:
-            tag = self.resolve(yaml.ScalarNode, node.value, (True, False))  # type: ignore[no-untyped-call]
-            if tag.endswith((":null", ":bool", ":int", ":float")):
-                node = yaml.ScalarNode(tag, node.value)
-        return super().construct_object(node, deep)
-
-
-# Without libyaml, PyYAML is about ten times slower.
-class _Loader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[misc]
-    """Keeps every scalar as text, so that a context named ``no`` or a token of digits stays what it is."""
-
-    def construct_scalar(self, node: Any) -> Any:
-        is_null = not node.style and node.value.lower() in ("", "~", "null")
-        return None if is_null else node.value
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        """With YAML's merge key, which kubectl follows."""
-        table = super().construct_mapping(node, deep)
-        for key, value in node.value:
-            if key.value == "extension":
-                # It goes to a plugin as it is, so its numbers and booleans must stay so.
-                table["extension"] = _Typed().construct_document(value)
-        merged = table.pop("<<", [])
-        others = merged if isinstance(merged, list) else [merged]
-        layers = [*(other for other in reversed(others) if isinstance(other, dict)), table]
-        return {key: value for layer in layers for key, value in layer.items()}
-
-
 def parse_kubeconfig(
     text: str, path: Path, context_name: str | None = None, has_own_credentials: bool = False
 ) -> Kubeconfig:
     """``has_own_credentials`` makes a plugin that we cannot run no error, since it is not needed."""
     with blaming(path):
-        return _read(parse_document(text), path, context_name, has_own_credentials)
-
-
-def parse_document(text: str) -> object:
-    if re.match(r'\s*\{\s*"', text):
-        check_json_structure(text)
-        return parse_json(text, "it")
-    # YAML forbids tabs that an editor leaves at a line's end.
-    lines = "\n".join(line.rstrip() for line in text.split("\n"))
-    try:
-        check_yaml_structure(yaml.parse(lines, _Loader))
-        documents = [document for document in yaml.load_all(lines, _Loader) if document]
-    except yaml.MarkedYAMLError as error:
-        # The error's own text quotes the line, which may hold a key.
-        line = error.problem_mark.line if error.problem_mark else 0
-        is_tabbed = any(row.lstrip(" ").startswith("\t") for row in lines.split("\n")[line : line + 1])
-        problem = f"not valid YAML at line {line + 1}: {printable(error.problem or '', 100)}"
-        fix = "indent with spaces, not tabs" if is_tabbed else ""
-        if re.search(r"(?m)^\[pools\.", text):
-            fix = "it is a settings file, so give it with --config"
-        raise BadInput(problem, fix) from None
-    except (yaml.YAMLError, ValueError):
-        raise BadInput("not valid YAML") from None
-    if len(documents) != 1:
-        raise BadInput("it holds several YAML documents" if documents else "it is empty")
-    return documents[0]
+        return _read(parse_yaml(text), path, context_name, has_own_credentials)
 
 
 def _check_kind(document: object) -> None:
-    if isinstance(document, str):
-        is_encoded = document.startswith("YXBpVmVyc2lvbj")
-        fix = (
-            "it is in base64, so decode it with base64 -d" if is_encoded else "give one such as kubelet.conf"
-        )
-        raise BadInput("it is not a kubeconfig", fix)
-    if isinstance(document, dict) and "clusters" not in document:
+    if not isinstance(document, dict):
+        raise BadInput("it is not a kubeconfig", "give one such as kubelet.conf")
+    if "clusters" not in document:
         kind = document.get("kind")
         if isinstance(kind, str) and kind.lower() != "config":
             raise BadInput(
@@ -200,13 +138,7 @@ def _decode(value: object) -> bytes:
     try:
         return base64.b64decode("".join(value.split()), validate=True)
     except ValueError:
-        is_path = re.fullmatch(r"\S{1,300}\.\w{2,4}", value.strip())
-        fix = (
-            "for a path, take -data off the key's name"
-            if is_path
-            else "it is cut off or damaged, so copy it again"
-        )
-        raise BadInput("not valid base64", fix) from None
+        raise BadInput("not valid base64", "copy it again, or for a path take -data off the key") from None
 
 
 def _refuse_redacted(value: str) -> str:

@@ -20,7 +20,6 @@ from lbservice.config.places import user_state_dir
 from lbservice.config.pools import CHECK_KEYS, DISCOVERY_KEYS, POOL_KEYS, PathReader, pool_name, read_pool
 from lbservice.config.settings import AdminSettings, LogSettings, PoolSettings, Settings
 from lbservice.config.structure import check_toml_structure
-from lbservice.config.toml_advice import advice_for
 from lbservice.config.units import doubts_in
 
 MAX_POOLS = 100
@@ -38,6 +37,10 @@ _HINTS = hints_for(
     }
 )
 
+_TOML_IN_BRIEF = (
+    'write one key = value a line; words and durations need straight quotes, as in interval = "1s"'
+)
+# Letter case makes no difference in our settings, but TOML knows only "true" and "false".
 _CAPITAL_BOOLEAN = re.compile(r"^([ \t]*[\w.-]+[ \t]*=[ \t]*)(true|false)\b", re.IGNORECASE | re.MULTILINE)
 
 
@@ -85,9 +88,7 @@ def parse_toml(text: str, source: object) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except ValueError as error:
-        raise BadInput(
-            f"{source} is not valid TOML: {printable(str(error))}", advice_for(text, error)
-        ) from None
+        raise BadInput(f"{source} is not valid TOML: {printable(str(error))}", _TOML_IN_BRIEF) from None
 
 
 def _paths_from(folder: Path) -> PathReader:

@@ -19,8 +19,8 @@ from lbservice.config.structure import check_json_structure
 _SETTLE = 0.5
 _SETTLE_UNFINISHED_LINE = 2.0
 _MOST_ENTRIES = values.MOST_REPEATS * values.MAX_SERVERS
-# A JSON list, a section's name, a setting, or another language's comment.
-_FOREIGN_LINE = re.compile(r"""\[\s*("|$)|\[[\w-]+\]$|[\w-]+\s*=|[\w-]+:$|//|```|'""")
+# "[masters]" or "servers:", which would pass for a host when the settings supply the port.
+_HEADING = re.compile(r"\[[\w-]+\]|[\w-]+:")
 _FORMAT = "write one host:port a line, with # before a comment"
 
 
@@ -46,11 +46,11 @@ def parse_server_file(text: str, source: object, port: int | None = None) -> Ser
         return ServerFile(saved.get("ServerAddresses", addresses, ()), default)
     servers: list[Address] = []
     for number, line in enumerate(text.split("\n"), start=1):
-        if entries := line.partition("#")[0].strip(' \t,;"'):
+        if entries := line.partition("#")[0].replace('"', "").strip(" \t,;"):
             with blaming(f"{source}: line {number}"):
-                if _FOREIGN_LINE.match(entries):
+                if _HEADING.fullmatch(entries):
                     raise BadInput(f"{quoted(entries)} is not an address", _FORMAT)
-                servers += map(address, values.split_addresses(entries.replace('"', ""))[: _MOST_ENTRIES + 1])
+                servers += map(address, values.split_addresses(entries)[: _MOST_ENTRIES + 1])
             if len(servers) > _MOST_ENTRIES:
                 break
     if len(servers) > _MOST_ENTRIES or len(set(servers)) > values.MAX_SERVERS:

@@ -68,7 +68,8 @@ class Pem:
         with suppress(crypto.Error):
             if blocks := _PEM_CERTIFICATE.findall(self.data):
                 return [crypto.load_certificate(crypto.FILETYPE_PEM, block) for block in blocks]
-        raise BadInput(f"{self.source} holds no whole PEM certificate", self._advice("certificate"))
+        form = "that is text from BEGIN CERTIFICATE to END CERTIFICATE"
+        raise BadInput(f"{self.source} holds no whole PEM certificate", form)
 
     def private_key(self) -> Any:
         try:
@@ -76,26 +77,8 @@ class Pem:
         except TypeError:
             raise BadInput(f"{self.source} is encrypted; give the key without a passphrase") from None
         except (ValueError, UnsupportedAlgorithm):
-            raise BadInput(f"{self.source} holds no whole PEM private key", self._advice("key")) from None
-
-    def _advice(self, wanted: str) -> str:
-        """Goes by what it holds instead."""
-        data = self.data.strip()
-        if wanted == "certificate" and b"PRIVATE KEY-----" in data and b"CERTIFICATE-----" not in data:
-            return "it holds a private key; give the certificate's file"
-        if wanted == "key" and b"CERTIFICATE-----" in data and b"PRIVATE KEY-----" not in data:
-            return "it holds only a certificate; name the key's file in the key setting"
-        if b"CERTIFICATE REQUEST-----" in data:
-            return "it is a request; give the certificate that the CA made from it"
-        if b"-----BEGIN" in data:
-            return "it is cut off or damaged; copy it again"
-        if data.startswith(b"LS0tLS1CRUdJ"):
-            return "it is in base64; decode it with base64 -d"
-        if data.startswith((b"\x30\x81", b"\x30\x82")):
-            return "it is DER or PKCS #12; convert it to PEM with openssl"
-        if b"clusters:" in data:
-            return "it is a kubeconfig; give it as kubeconfig (--kubeconfig)"
-        return "" if data else "it is empty"
+            fix = "give the key's own file as key, in the form that starts with BEGIN PRIVATE KEY"
+            raise BadInput(f"{self.source} holds no whole PEM private key", fix) from None
 
 
 def _converted(certificate: crypto.X509) -> x509.Certificate:

@@ -35,27 +35,9 @@ def refusal(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("lines", "advice"),
     [
-        ("listen = 127.0.0.1:7445", "need straight quotes"),
-        ("servers = [a:1]", "need straight quotes"),
-        ("servers = [\n  a:1,\n]", "need straight quotes"),
-        ("policy = \u201cspread\u201d", "these are curly"),
-        ('default = "b:1"', "already given above"),
-        ("[pools.api]", "already given above"),
-        ("[pools.db", "close the table's name"),
-        ("policy: spread", "write key = value"),
-        ("// a comment", "starts with #"),
-        ('policy = "spread', "quote is not closed"),
-        ('policy = "spread",', "remove the comma"),
-        ("policy =", "give it a value"),
-        ('servers = ["a:1" "b:1"]', "commas between"),
-        ('servers = [\n"a:1"\n"b:1"\n]', "commas between"),
-        ('servers = ["a:1",\nstrict = true', "not closed with ]"),
-        ('servers = "a:1", "b:1"', "in [brackets]"),
-        ("check = {\nfall = 1\n}", "must end on its line"),
-        ("check.fall = 1 check.rise = 2", "a line of its own"),
-        ("check.interval = 1,5", "decimal point"),
-        ('check.ca = "C:\\certs"', "single quotes"),
-        ("check.port = {{ port }}", "variables are not filled in"),
+        ("listen = 127.0.0.1:7445", "(at line 3, column 15); write one key = value a line"),
+        ("policy = \u201cspread\u201d", "(at line 3, column 10)"),
+        ('default = "b:1"', "Cannot overwrite a value (at line 3"),
         ('idle_timeout = "never"', "false to turn it off"),
         ("max_connections = 0", "false turns it off"),
         ("listen = 7445", "write 127.0.0.1:7445"),
@@ -79,13 +61,10 @@ def test_settings(lines, advice, refusal):
 @pytest.mark.parametrize(
     ("flag", "content", "advice"),
     [
-        ("--config", "apiVersion: v1\nclusters: []\n", "with --kubeconfig"),
-        ("--config", "global\n  daemon\n", "HAProxy's format"),
-        ("--config", '{"pools": {}}', "it is JSON"),
-        ("--config", f"```toml\n{POOL}```\n", "remove the lines of"),
-        ("--kubeconfig", POOL, "with --config"),
+        ("--config", "apiVersion: v1\nclusters: []\n", "not valid TOML"),
+        ("--kubeconfig", POOL, "not valid YAML at line 2"),
         ("--kubeconfig", "kind: KubeletConfiguration\nclusterDNS: []\n", "not a kubeconfig"),
-        ("--kubeconfig", base64.b64encode(b"apiVersion: v1\n"), "base64 -d"),
+        ("--kubeconfig", base64.b64encode(b"apiVersion: v1\n"), "not a kubeconfig"),
         ("--server a:1 --ca file --token-file", "Bearer abc", 'leave out the word "Bearer"'),
     ],
 )
@@ -115,11 +94,10 @@ def test_flags(words, advice, refusal):
 def test_certificates_and_keys(refusal, pki):
     ca, key = pki.ca.read_text(), pki.authority.private_key_pem.bytes()
     for flag, content, advice in [
-        ("--ca", key, "it holds a private key"),
-        ("--ca", ssl.PEM_cert_to_DER_cert(ca), "it is DER"),
-        ("--ca", base64.b64encode(ca.encode()), "base64 -d"),
-        ("--ca", ca[:200], "cut off"),
-        ("--cert", ca, "only a certificate"),
+        ("--ca", key, "no whole PEM certificate"),
+        ("--ca", ssl.PEM_cert_to_DER_cert(ca), "no whole PEM certificate"),
+        ("--ca", ca[:200], "to END CERTIFICATE"),
+        ("--cert", ca, "give the key's own file"),
     ]:
         assert advice in refusal(f"--server a:1 {flag} file", content)
 
@@ -129,7 +107,7 @@ def test_kubeconfigs(refusal, pki, tmp_path):
     for data, advice in [
         ("DATA+OMITTED", "needs --raw"),
         ("/pki/ca.crt", "take -data off"),
-        ("LS0", "cut off"),
+        ("LS0", "not valid base64"),
     ]:
         assert advice in refusal("--kubeconfig file", re.sub("(?<=-data: ).*", data, text))
     assert "needs --raw" in refusal("--kubeconfig file", text.replace("token: t", "token: REDACTED"))
@@ -147,8 +125,23 @@ def test_a_key_in_the_place_of_its_path_is_not_repeated(refusal, pki, tmp_path):
 
 @pytest.mark.parametrize("port", [None, 6443])
 @pytest.mark.parametrize(
-    "text", ["server cp1 a:1 check", "- a:1", '["a:1"]', "[masters]\na:1", '{"servers": ["a:1"]}', "a 1"]
+    "text",
+    [
+        "server cp1 a:1 check",
+        "- a:1",
+        '["a:1"]',
+        "[masters]\na:1",
+        "servers:\na:1",
+        '{"servers": ["a:1"]}',
+        "a 1",
+        "servers = a:1",
+        "servers=a",
+        "// first",
+        "```",
+        "'a'",
+        "[",
+    ],
 )
 def test_a_server_list_in_another_format_is_never_read_as_hosts(text, port):
-    with pytest.raises(BadInput, match=r"write (only host:port|one host:port a line|a:1)"):
+    with pytest.raises(BadInput, match=r"^file(: line 1: | is JSON)"):
         parse_server_file(text, "file", port)
