@@ -13,7 +13,7 @@ from typing import Any
 from lbservice.base.errors import BadInput
 from lbservice.base.text import quoted
 from lbservice.config.files import read_text
-from lbservice.config.kubeconfig import parse_document
+from lbservice.config.yaml_document import parse_yaml
 from lbservice.discovery.asker import decode_as
 
 PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
@@ -35,7 +35,7 @@ def choose_context(kubeconfig: str | None, name: str | None, environment: Mappin
     for path in _files(kubeconfig, environment):
         text = read_text(path)
         try:
-            document = decode_as(parse_document(text), Table) if text.strip() else {}
+            document = decode_as(parse_yaml(text), Table) if text.strip() else {}
             name = name or decode_as(document.get("current-context") or "", str)
             for kind, known in entries.items():
                 entries[kind] = _entries(document, kind, path.absolute().parent) | known
