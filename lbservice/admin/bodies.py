@@ -8,9 +8,10 @@ from typing import Annotated, Any, TypeVar, get_args
 
 from msgspec import Meta, Struct, structs
 
+from lbservice.base.documents import parse_json
 from lbservice.base.errors import BadInput
 from lbservice.config import values
-from lbservice.config.fields import Fields, parse_json
+from lbservice.config.fields import Fields
 
 B = TypeVar("B", bound=Struct)
 

@@ -1,6 +1,5 @@
 """A table of named values: a section of the file, a set of flags, or a request's body."""
 
-import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
@@ -8,8 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lbservice.base.errors import BadInput, blaming
-from lbservice.base.text import printable, quoted
-from lbservice.config.files import decode_text
+from lbservice.base.text import quoted
 from lbservice.config.values import nearest
 
 T = TypeVar("T")
@@ -118,10 +116,3 @@ class Fields:
         elif shorthand and not isinstance(value, Mapping):
             raise self.error(key, f"expected a table, or its {shorthand} in quotes")
         return Fields(value, known, self.path(key), self.labels, hints=self.hints)
-
-
-def parse_json(data: bytes | str, source: object) -> Any:
-    try:
-        return json.loads(data if isinstance(data, str) else decode_text(data, source))
-    except (ValueError, RecursionError) as error:
-        raise BadInput(f"{source} is not valid JSON: {printable(str(error), 120)}") from None

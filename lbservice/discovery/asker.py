@@ -1,40 +1,23 @@
 """Asks a pool's own servers a question, through whichever of them answers."""
 
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
 from typing import Any, Protocol, TypeVar
-
-import msgspec
 
 from lbservice.base.address import Address
 from lbservice.base.clock import Clock, within
-from lbservice.base.errors import BadInput
-from lbservice.base.outcome import Cause, Fault, Outcome
-from lbservice.base.text import printable, span
-from lbservice.config.fields import parse_json
+from lbservice.base.documents import decode_as as decode_as
+from lbservice.base.outcome import Fault, Outcome
+from lbservice.base.text import span
 from lbservice.net.http import HttpClient, Response
+from lbservice.net.json_api import LARGEST_ANSWER, fault_in
+from lbservice.net.json_api import HttpFault as HttpFault
+from lbservice.net.json_api import fetch_json as fetch_json
 
 T = TypeVar("T")
 Exchange = Callable[[HttpClient], Coroutine[Any, Any, T]]
 
-LARGEST_ANSWER = 2 * 1024 * 1024
 ASK_TIMEOUT = 3.0
 _MOST_ASKED = 20
-_LONGEST_RETRY_AFTER = 600
-
-
-class HttpFault(Fault):
-    """An answer with a status that we cannot use. ``retry_after`` is the wait that a 429 asks for."""
-
-    def __init__(self, status: int, message: str, retry_after: int = 0) -> None:
-        cause = Cause.FORBIDDEN if status in (401, 403) else None
-        super().__init__(Outcome.ERROR, f"HTTP {status}: {printable(message.strip())}", cause)
-        self.status, self.retry_after = status, retry_after
-
-
-class Status(msgspec.Struct):
-    message: str = ""
-    code: int = 0
 
 
 class Servers(Protocol):
@@ -43,39 +26,6 @@ class Servers(Protocol):
 
     def is_working(self, address: Address) -> bool: ...
     def client_for(self, address: Address) -> HttpClient: ...
-
-
-def decode_as(document: object, kind: type[T]) -> T:
-    """Decoded JSON as a msgspec type, or BadInput."""
-    try:
-        return msgspec.convert(document, kind)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise BadInput(printable(str(error), 150)) from None
-
-
-def fault_in(response: Response) -> HttpFault:
-    if response.status == 429:
-        header = response.headers.get(b"retry-after", b"").strip()
-        seconds = min(int(header[:9]), _LONGEST_RETRY_AFTER) if header.isdigit() else 1
-        return HttpFault(429, f"asked to wait {seconds} s", seconds)
-    message = ""
-    with suppress(BadInput):
-        message = decode_as(parse_json(response.body, "it"), Status).message
-    return HttpFault(response.status, message or response.body[:200].decode(errors="replace"))
-
-
-async def fetch_json(client: HttpClient, path: str, read: Callable[[Any], T], body: bytes | None = None) -> T:
-    response = await client.fetch("GET" if body is None else "POST", path, LARGEST_ANSWER, body)
-    if response.status != 200:
-        raise fault_in(response)
-    try:
-        return read(parse_json(response.body, "it"))
-    except BadInput as error:
-        raise not_understood("it is too large" if response.truncated else error) from None
-
-
-def not_understood(why: object) -> Fault:
-    return Fault(Outcome.ERROR, f"its answer is not understood: {why}")
 
 
 class Asker:

@@ -3,11 +3,12 @@
 from msgspec import Struct, field
 
 from lbservice.base.address import Address, is_loopback, is_wildcard, parse_address
+from lbservice.base.documents import decode_as
 from lbservice.base.errors import BadInput
 from lbservice.base.outcome import Cause, Fault
-from lbservice.discovery.asker import HttpFault, decode_as, fetch_json, not_understood
 from lbservice.net import grpc
 from lbservice.net.http import HttpClient
+from lbservice.net.json_api import HttpFault, fetch_json, not_understood
 
 MEMBER_LIST = "/v3/cluster/member/list"
 _MEMBER_LIST_CALL = "/etcdserverpb.Cluster/MemberList"

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lbservice.base.address import Address, parse_address
+from lbservice.base.documents import parse_json
 from lbservice.base.errors import BadInput, blaming
 from lbservice.base.text import quoted
 from lbservice.config import values
 from lbservice.config.credentials import Stamp, stamp_of
-from lbservice.config.fields import Fields, parse_json
+from lbservice.config.fields import Fields
 from lbservice.config.files import read_text
 from lbservice.config.structure import check_json_structure
 

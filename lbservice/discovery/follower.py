@@ -14,7 +14,7 @@ from lbservice.base.log import Log
 from lbservice.base.outcome import Fault
 from lbservice.base.text import printable
 from lbservice.base.workers import spawn
-from lbservice.discovery.asker import HttpFault
+from lbservice.net.json_api import HttpFault
 
 _FIRST_BACKOFF = 0.5
 _LONGEST_BACKOFF = 8.0

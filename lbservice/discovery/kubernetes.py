@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from lbservice.base.address import Address
+from lbservice.base.documents import decode_as
 from lbservice.config import values
-from lbservice.discovery.asker import decode_as
 
 SLICES = (
     "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices"

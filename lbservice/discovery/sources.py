@@ -11,13 +11,14 @@ from lbservice.base.text import plural
 from lbservice.base.workers import Workers
 from lbservice.config.settings import DiscoverySettings
 from lbservice.config.values import MAX_SERVERS
-from lbservice.discovery.asker import Asker, HttpFault, Servers
+from lbservice.discovery.asker import Asker, Servers
 from lbservice.discovery.etcd import MemberQuestion
 from lbservice.discovery.file import FileReader
 from lbservice.discovery.follower import Follower, SourceHealth, jittered
 from lbservice.discovery.kubernetes import ENDPOINTS, SLICES, servers_in_endpoints, servers_in_slice
 from lbservice.discovery.membership import Membership
 from lbservice.discovery.watch import Watcher
+from lbservice.net.json_api import HttpFault
 from lbservice.net.resolver import look_up
 
 _RETRY_SLICES_AFTER = 600.0

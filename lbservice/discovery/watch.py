@@ -9,12 +9,13 @@ from urllib.parse import quote
 from msgspec import Struct
 
 from lbservice.base.clock import Clock, sleep, within
+from lbservice.base.documents import decode_as, parse_json
 from lbservice.base.errors import BadInput
 from lbservice.base.outcome import Fault, Outcome
-from lbservice.config.fields import parse_json
 from lbservice.config.values import MAX_SERVERS
-from lbservice.discovery.asker import LARGEST_ANSWER, Asker, HttpFault, Status, decode_as, fault_in
+from lbservice.discovery.asker import Asker
 from lbservice.net.http import HttpClient
+from lbservice.net.json_api import LARGEST_ANSWER, HttpFault, Status, fault_in
 
 # The server is asked to end each watch after this long. One that then stays open has gone silent, which
 # bookmarks cannot show, since no server promises to send them.

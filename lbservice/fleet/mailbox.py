@@ -7,13 +7,13 @@ from urllib.parse import quote
 import msgspec
 from msgspec import Struct
 
+from lbservice.base.documents import decode_as, parse_json
 from lbservice.base.errors import UserError
-from lbservice.config.fields import parse_json
-from lbservice.discovery.asker import decode_as, fault_in
 from lbservice.fleet.node_event import EVENTS
 from lbservice.fleet.orders import Metadata
 from lbservice.fleet.report import KEY, REPORTS, Report
 from lbservice.net.http import Response
+from lbservice.net.json_api import fault_in
 
 _WHO_AM_I = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 _NODE_USER = "system:node:"

@@ -12,11 +12,12 @@ from msgspec.structs import replace
 
 from lbservice.base.address import Address, parse_address
 from lbservice.base.clock import WallClock
+from lbservice.base.documents import decode_as
 from lbservice.base.errors import BadInput
 from lbservice.config.credentials import Credentials, connection_inputs
 from lbservice.config.settings import PoolSettings
 from lbservice.config.values import LONGEST_REASON
-from lbservice.discovery.asker import Asker, decode_as
+from lbservice.discovery.asker import Asker
 from lbservice.discovery.sources import SourceContext
 from lbservice.fleet.describe import describe, past_of
 from lbservice.fleet.failback import FailbackRun

@@ -16,11 +16,11 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from lbservice.base.address import Address
+from lbservice.base.documents import decode_as, parse_json
 from lbservice.base.errors import BadInput
 from lbservice.base.text import quoted
 from lbservice.config import values
-from lbservice.config.fields import Fields, parse_json
-from lbservice.discovery.asker import decode_as
+from lbservice.config.fields import Fields
 from lbservice.fleet.report import Stamp
 
 T = TypeVar("T")

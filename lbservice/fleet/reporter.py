@@ -12,11 +12,11 @@ from lbservice.base.clock import Alarm, Clock, WallClock
 from lbservice.base.errors import BadInput
 from lbservice.base.log import Log
 from lbservice.base.outcome import Fault
-from lbservice.discovery.asker import HttpFault
 from lbservice.fleet.mailbox import Mailbox, NotANode
 from lbservice.fleet.node_event import Troubles
 from lbservice.fleet.pace import ANSWER_JITTER, ReportPace
 from lbservice.fleet.report import HEARTBEAT, NAMESPACE, Report
+from lbservice.net.json_api import HttpFault
 
 _LOOK_EVERY = 0.5
 _LONGEST_BACKOFF = 15.0

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+from lbservice.base.documents import decode_as
 from lbservice.base.text import plural
-from lbservice.discovery.asker import decode_as
 from lbservice.discovery.follower import Follower
 from lbservice.discovery.sources import Source, SourceContext
 from lbservice.discovery.watch import Watcher

@@ -14,7 +14,7 @@ import msgspec
 from lbservice.base.address import Address
 from lbservice.base.errors import Refused, Unavailable
 from lbservice.base.text import describe_os_error, printable, span
-from lbservice.discovery.asker import Status
+from lbservice.net.json_api import Status
 from lbservice.operator.kubeconfig import KubeContext
 from lbservice.operator.session import TIMEOUT, has_own_authority, open_session, server_url
 from lbservice.operator.tls import HelloUnanswered

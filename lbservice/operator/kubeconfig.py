@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lbservice.base.documents import decode_as
 from lbservice.base.errors import BadInput
 from lbservice.base.text import quoted
 from lbservice.config.files import read_text
 from lbservice.config.yaml_document import parse_yaml
-from lbservice.discovery.asker import decode_as
 
 PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 

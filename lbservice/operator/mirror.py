@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from lbservice.base.errors import UserError
-from lbservice.discovery.asker import Status
+from lbservice.net.json_api import Status
 from lbservice.operator.client import ApiClient, ApiRefused, decode
 
 T = TypeVar("T")

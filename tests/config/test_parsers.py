@@ -5,17 +5,19 @@ import unicodedata
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
 import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from twisted.internet.defer import Deferred
 
 from lbservice.base.address import Address, is_wildcard, parse_address
+from lbservice.base.documents import parse_json
 from lbservice.base.errors import BadInput
 from lbservice.base.outcome import Fault
 from lbservice.base.text import printable
 from lbservice.config import load, pools, values
-from lbservice.config.fields import Fields, parse_json
+from lbservice.config.fields import Fields
 from lbservice.config.files import decode_text
 from lbservice.config.kubeconfig import parse_kubeconfig
 from lbservice.discovery.etcd import servers_in_members, servers_in_message
@@ -71,6 +73,11 @@ def test_durations_add_up(minutes, seconds, milliseconds, gap):
 def test_a_duration_is_finite_or_refused(value):
     with suppress(BadInput):
         assert 0 <= Fields({"a": value}, ["a"]).get("a", values.duration, 0) <= values.LONGEST_DURATION
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_keeps_its_values_as_they_were_sent(encoding):
+    assert parse_json('{"reason": "10\u00a0min"}\r\n'.encode(encoding), "it") == {"reason": "10\u00a0min"}
 
 
 def is_safe_to_show(text):

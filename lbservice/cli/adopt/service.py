@@ -9,13 +9,13 @@ from typing import Any
 from urllib.parse import quote
 
 from lbservice.base.address import Address
+from lbservice.base.documents import parse_json
 from lbservice.base.errors import BadInput, Refused, UserError
 from lbservice.cli.adopt.kubelet import Kubeconfig, attempts, ips_of
 from lbservice.cli.client import SYSTEM_STATE_DIR, Client
 from lbservice.cli.host.fit import check_fit
 from lbservice.cli.host.units import SERVICE, SOCKET, Unit, held_addresses, systemctl
 from lbservice.config.configuration import Configuration
-from lbservice.config.fields import parse_json
 from lbservice.config.load import SettingsLoader
 from lbservice.config.settings import DEFAULT_FLEET, DEFAULT_LISTEN, PoolSettings
 from lbservice.discovery.kubernetes import ENDPOINTS, servers_in_endpoints
