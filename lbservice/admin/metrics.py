@@ -48,9 +48,8 @@ FAMILIES: dict[str, tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], l
     "client_certificate_expiry_timestamp_seconds": (_G, _POOL, "When the checks' own certificate expires."),
     "source_up": (_G, [*_POOL, "source"], "1 while discovery, or the fleet's ConfigMap, is being followed."),
     "pod_connections": (_G, _SERVER, "Those of the server's connections that are from pods."),
-    "pods_accepted_connections": (_C, _POOL, "Connections that were diverted from the kubernetes Service."),
-    "pods_diverting": (_G, _POOL, "1 while new connections to the kubernetes Service are diverted."),
-    "pods_blocked": (_G, _POOL, "Addresses that cannot reach lbservice, and are left to kube-proxy."),
+    "pods_accepted_connections": (_C, _POOL, "Connections seen to the addresses that are steered."),
+    "pods_diverting": (_G, _POOL, "1 while the kernel steers new connections to the chosen server."),
     "build_info": (_G, ["version"], "Always 1."),
     "store_up": (_G, [], "1 while changes can be stored."),
     "reload_failed": (_G, [], "1 if the last reload changed nothing."),
@@ -90,7 +89,6 @@ def _pool_samples(pool: PoolSnapshot, counters: PoolCounters) -> Iterator[Sample
     if pool.pods:
         yield "pods_accepted_connections", [name], pool.pods.accepted
         yield "pods_diverting", [name], pool.pods.is_live
-        yield "pods_blocked", [name], len(pool.pods.blocked)
     yield "last_resort_dials", [name], counters.dials.last_resort
     yield from (("refused_connections", [name, why], counters.refused[why]) for why in ("no server", "limit"))
     yield from (("pool_status", [name, status.value], status is pool.status) for status in Status)

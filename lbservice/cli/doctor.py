@@ -18,7 +18,6 @@ from lbservice.cli.client import Client
 from lbservice.cli.examination import OK, PROBLEM, WARNING, Examination, Report
 from lbservice.cli.host.fit import state_dir_of, unit_problems
 from lbservice.cli.oneshot import Network, SavedInMemory, run_once
-from lbservice.cli.pods_examination import examine_pods
 from lbservice.cli.service import json_asked, read_flags, write_json
 from lbservice.config.configuration import Configuration
 from lbservice.discovery.bypass import find_bypass
@@ -110,9 +109,6 @@ async def _examine_pool(network: Network, saved: Saved, served: set[str]) -> lis
     if pool.fleet and not credentials.waiting:
         fleet = FleetSource(context, pool.fleet, lambda orders: None)
         await _examine_source(reactor, fleet, report, "fleet")
-    if pool.pods and not credentials.waiting:
-        network.servers = members.known
-        await examine_pods(network, report)
     members.stop()
     if not members.known and network.own_server:
         error = names_only_us(pool, network.own_server)

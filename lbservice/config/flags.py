@@ -41,6 +41,7 @@ _POOL_FLAGS = {
     "kubeconfig": "kubeconfig",
     "fleet": "fleet",
     "pods": "pods",
+    "steer": "steer",
     "check": "check.type",
     "check-path": "check.path",
     "ca": "check.ca",
@@ -107,7 +108,7 @@ class Flags(usage.Options):
         ("in-cluster", None, "In a pod: its service account takes the place of --kubeconfig."),
         ("insecure", None, "Do not verify servers' certificates in checks."),
         ("fleet", None, "Follow fleet-wide drains."),
-        ("pods", None, "Also carry what pods send to the kubernetes Service. Needs nft and CAP_NET_ADMIN."),
+        ("pods", None, "Steer pods' connections to the API. Needs CAP_NET_ADMIN and CAP_NET_RAW."),
         ("take-over", None, "Replace the process that uses the state folder, and keep its connections."),
         ("log-connections", None, "Log a line as each connection ends."),
     )
@@ -119,6 +120,10 @@ class Flags(usage.Options):
     def opt_server(self, address: str) -> None:
         """A server, as host:port; repeatable."""
         self.setdefault("server", []).append(address)
+
+    def opt_steer(self, address: str) -> None:
+        """A shared endpoint that other programs dial, as host:port, to steer to the servers; repeatable."""
+        self.setdefault("steer", []).append(address)
 
     def parseOptions(self, options: Sequence[str] | None = None) -> None:
         self._words = [self._respell(word) for word in options or ()]

@@ -95,8 +95,8 @@ class PoolSettings:
     context: Annotated[str | None, values.text] = None
     fleet: str | None = None
     pods: Switch = False
-    pods_max_connections: Annotated[int, values.integer(1, 10_000_000)] = 1000
     pods_except: Annotated[tuple[values.IpNetwork, ...], values.networks] = ()
+    steer: Annotated[tuple[Address, ...], values.list_of(values.address, 16, values.split_addresses)] = ()
     check: CheckSettings = CheckSettings()
     discovery: DiscoverySettings = DiscoverySettings()
     doubts: tuple[Doubt, ...] = field(default=(), repr=False)

@@ -57,7 +57,7 @@ def export_clients(factory: ProxyFactory, is_bridged: Callable[[Address], bool])
         for server, traffic in factory.traffic.items()
     ]
     racers = [
-        ExportedRacer(c.sock.fileno(), c.client[:2], c.unanswered_hello or b"", c.gate.is_for_pods)
+        ExportedRacer(c.sock.fileno(), c.client[:2], c.unanswered_hello or b"")
         for c in factory.table.everyone
         if c.serial == NOT_PLACED
     ]
@@ -67,16 +67,16 @@ def export_clients(factory: ProxyFactory, is_bridged: Callable[[Address], bool])
 def _export_placed(connection: Connection) -> ExportedConnection:
     stream, table = connection.stream, connection.table
     head = (connection.serial, connection.opened, connection.client[:2])
-    is_young, from_pod = connection in table.young, connection.gate.is_for_pods
+    is_young = connection in table.young
     if connection.phase is RELAYING:
         assert table.transferable is not None
         near, far = table.transferable.export(stream)
-        return ExportedConnection(*head, near, far, is_young, None, from_pod)
+        return ExportedConnection(*head, near, far, is_young)
     # One that is racing goes back to its opening: it keeps this server, and races the others again.
     state = stream.export() if isinstance(stream, Opening) else (connection.unanswered_hello or b"", False)
     client = EndState(connection.sock.fileno(), stream.bytes_from_client, stream.last_active)
     server = EndState(connection.server_sock.fileno(), 0, stream.last_active)
-    return ExportedConnection(*head, client, server, is_young, ExportedOpening(*state), from_pod)
+    return ExportedConnection(*head, client, server, is_young, ExportedOpening(*state))
 
 
 def adopt_connections(factory: ProxyFactory, exported: ExportedProxy, take: Take) -> None:
@@ -87,7 +87,7 @@ def adopt_connections(factory: ProxyFactory, exported: ExportedProxy, take: Take
         traffic.from_clients.bytes, traffic.from_clients.last = part.from_clients
         traffic.from_server.bytes, traffic.from_server.last = part.from_server
         for record in part.connections:
-            connection = factory.buildProtocol(record.peer, record.from_pod)
+            connection = factory.buildProtocol(record.peer)
             connection.adopt(_socket(take(record.client.fd)), record.opened)
             connection.server, connection.serial, connection.opened = server, record.serial, record.opened
             connection.server_sock = _socket(take(record.server.fd))
@@ -126,7 +126,7 @@ def take_charge_of_clients(factory: ProxyFactory, exported: ExportedProxy, take:
                 keep_alive(connection.sock, timeout)
                 keep_alive(connection.server_sock, timeout)
     for racer in exported.racers:
-        connection = factory.buildProtocol(racer.peer, racer.from_pod)
+        connection = factory.buildProtocol(racer.peer)
         connection.adopt(_socket(take(racer.fd)), factory.context.clock.seconds())
         connection.find_server(racer.hello)
 

@@ -10,7 +10,6 @@ from contextlib import suppress
 
 import msgspec
 
-from lbservice.pods.entrance import PodGate
 from lbservice.service.pool import Pool
 from lbservice.service.resources import ProcessResources
 
@@ -25,19 +24,16 @@ def of_process(shared: ProcessResources) -> Places:
 
 
 def of_pool(pool: Pool) -> Places:
-    """Call it once the pool is configured."""
-    context, pod_gate = pool.factory.context, pool.factory.pod_gate
-    places: dict[str, tuple[object, str]] = {
+    context = pool.factory.context
+    return {
         "refused": (context, "refused"),
         "last resort": (context.stats, "last_resort"),
         "successful dials": (context.stats.succeeded, "counts"),
         "successful dials' seconds": (context.stats.succeeded, "total"),
         "failed dials": (context.stats.failed, "counts"),
         "failed dials' seconds": (context.stats.failed, "total"),
+        "accepted from pods": (pool.steering.flows, "accepted"),
     }
-    if isinstance(pod_gate, PodGate):
-        places["accepted from pods"] = (pod_gate, "accepted")
-    return places
 
 
 def export_counters(places: Places) -> bytes:

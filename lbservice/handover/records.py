@@ -39,7 +39,6 @@ class ExportedConnection(Struct, gc=False, omit_defaults=True):
     # It has yet to be given keepalive.
     is_young: bool = False
     opening: ExportedOpening | None = None
-    from_pod: bool = False
 
 
 class ExportedTraffic(Struct):
@@ -58,7 +57,6 @@ class ExportedRacer(Struct, gc=False):
     fd: int
     peer: tuple[str, int]
     hello: bytes = b""
-    from_pod: bool = False
 
 
 class ExportedProxy(Struct):

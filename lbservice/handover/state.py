@@ -24,8 +24,6 @@ from lbservice.store.recorder import Handover
 
 def export(balancer: Balancer) -> Manifest:
     """True until the reactor's next turn. The process can carry on as if nothing had happened."""
-    for pool in balancer.pools.values():
-        pool.pods.hold()
     pools = {}
     for name, pool in balancer.pools.items():
         # In this order, since each reports to the next what it had put off.

@@ -22,8 +22,8 @@ from lbservice.net.tls_proxy import secure
 from lbservice.net.tunnel import OutboundProxy
 
 RACE_DELAY = 0.25
-# The rules that divert pods pass over packets of this priority. Marks belong to the network plugins.
-UNDIVERTED = 0x6C627370
+# The steering rules know our own packets by this socket priority. Packet marks belong to the network plugins.
+OWN_PRIORITY = 0x6C627370
 
 _NONBLOCKING: int = getattr(socket, "SOCK_NONBLOCK", 0)
 _QUICK_ACK: int = getattr(socket, "TCP_QUICKACK", 0)
@@ -107,7 +107,8 @@ class Dialer:
         self._resolver = resolver
         self.proxy: OutboundProxy | None = None
         self.own_listeners: Sequence[Address] = ()
-        self.diverted: Container[Address] = ()
+        # The addresses that the kernel steers. A dial of ours to one of them must reach that very address.
+        self.steered: Container[Address] = ()
 
     def dial(self, address: Address, done: Done, options: Options = ()) -> Socket | Fault | Pending:
         if self.proxy is None and _is_remote(address.host) is not None:
@@ -176,8 +177,8 @@ class Dialer:
             if not _NONBLOCKING:
                 sock.setblocking(False)
             sock.setsockopt(*NO_DELAY)
-            if address in self.diverted:
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY, UNDIVERTED)
+            if address in self.steered:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY, OWN_PRIORITY)
             for option in options:
                 sock.setsockopt(*option)
             code = sock.connect_ex(address)

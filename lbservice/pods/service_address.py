@@ -3,12 +3,13 @@
 from msgspec import Struct, field
 
 from lbservice.base.address import Address, as_ip
+from lbservice.base.documents import decode_as
 from lbservice.base.errors import BadInput
 from lbservice.base.outcome import Fault, Outcome
 from lbservice.base.text import quoted
 from lbservice.config import values
-from lbservice.discovery.asker import decode_as, fetch_json
 from lbservice.net.http import HttpClient
+from lbservice.net.json_api import fetch_json
 
 _PATH = "/api/v1/namespaces/default/services/kubernetes"
 _NAMES = ("kubernetes.default.svc", "kubernetes")

@@ -58,7 +58,7 @@ class Connection(Entry):
         table = self.table
         if cause := self.gate.enter(self.client[0]):
             reset(sock)
-            table.context.count_refusal("limit", cause, self.client[0], self.gate.is_for_pods)
+            table.context.count_refusal("limit", cause, self.client[0])
             return
         self.sock, self.phase = sock, DIALLING
         table.everyone[self] = None
@@ -219,7 +219,7 @@ class Connection(Entry):
     # Ending
 
     def count(self, kind: Kind, server: Address | None, reason: str = "", detail: str = "") -> None:
-        self.table.context.tallies.add(Tally(kind, server, reason, detail, None, self.gate.is_for_pods))
+        self.table.context.tallies.add(Tally(kind, server, reason, detail))
 
     def left_unanswered(self, asked_at: float) -> None:
         context = self.table.context
@@ -288,4 +288,4 @@ class Connection(Entry):
         with suppress(AttributeError):
             del self.stream
         if refusal is not None:
-            self.table.context.count_refusal("no server", refusal, self.client[0], self.gate.is_for_pods)
+            self.table.context.count_refusal("no server", refusal, self.client[0])

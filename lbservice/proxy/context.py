@@ -54,7 +54,7 @@ class ProxyContext:
         self.tallies = Tallies(self.clock, self.registry)
         self.waiting_room = WaitingRoom(self.clock, lambda: self.registry.version)
 
-    def count_refusal(self, kind: str, cause: str, client: str, from_pod: bool = False) -> None:
+    def count_refusal(self, kind: str, cause: str, client: str) -> None:
         self.refused[kind] += 1
-        self.tallies.add(Tally(Kind.REFUSED, None, kind, cause, None, from_pod))
+        self.tallies.add(Tally(Kind.REFUSED, None, kind, cause))
         self.on_refusal(cause, client)

@@ -22,19 +22,18 @@ class ProxyFactory(ServerFactory):
     def __init__(self, context: ProxyContext, descriptors: Descriptors) -> None:
         self.context = context
         self.table: Table[Connection] = Table(context)
-        # Pods have a gate of their own once the pool carries them.
-        self.gate = self.pod_gate = Gate(descriptors)
+        self.gate = Gate(descriptors)
         self.traffic, self.refused = self.table.traffic, context.refused
         self._upkeep = Upkeep(self.table)
 
     def configure(self, limits: Limits) -> None:
         old, self.context.limits = self.context.limits, limits
-        present = (c.client[0] for c in self.table.everyone if c.gate is self.gate)
+        present = (c.client[0] for c in self.table.everyone)
         self.gate.set_limits(limits.max_connections, limits.max_connections_per_client, present)
         self._upkeep.follow_limits(old)
 
-    def buildProtocol(self, addr: Any, from_pod: bool = False) -> Connection:  # type: ignore[override]
-        return Connection(self.table, self.pod_gate if from_pod else self.gate, addr)
+    def buildProtocol(self, addr: Any) -> Connection:  # type: ignore[override]
+        return Connection(self.table, self.gate, addr)
 
     @property
     def clients(self) -> int:
@@ -48,20 +47,18 @@ class ProxyFactory(ServerFactory):
         traffic = self.traffic.get(server)
         return iter(traffic.connections.values() if traffic else ())
 
-    def close(self, order: CloseOrder) -> tuple[int, int]:
-        """How many it closed, and how many of those were pods'. An unanswered client may move on instead."""
-        closed = of_pods = 0
+    def close(self, order: CloseOrder) -> int:
+        """Returns how many connections it closed. An unanswered client may move on instead."""
+        closed = 0
         chosen = (
             c for c in self.connections_to(order.server) if order.concerns(c.serial, c.stream.last_active)
         )
         for connection in list(islice(chosen, order.count)):
             try:
-                if self._obey(connection, order.reason):
-                    closed += 1
-                    of_pods += connection.gate.is_for_pods
+                closed += self._obey(connection, order.reason)
             except Exception:
                 connection.abort()
-        return closed, of_pods
+        return closed
 
     def _obey(self, connection: Connection, reason: str) -> bool:
         """Whether that counts as a closing."""

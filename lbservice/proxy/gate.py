@@ -1,4 +1,4 @@
-"""Who may come in: the limits on one kind of client, and the descriptors that such clients hold."""
+"""Who may come in: the limits on a pool's clients, and the descriptors that they hold."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -10,8 +10,6 @@ _NO_DESCRIPTORS = "the limit on open files is reached; raise it (LimitNOFILE, ul
 
 class Gate:
     """Each gate has a reserve of descriptors that no other can take. A client comes with two."""
-
-    is_for_pods = False
 
     def __init__(self, descriptors: Descriptors) -> None:
         self._descriptors = descriptors

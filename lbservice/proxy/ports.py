@@ -33,7 +33,6 @@ from lbservice.proxy.listener import (
     stop_new_handshakes,
 )
 
-_NO_ADDRESS = Address("0.0.0.0", 0)
 # A handshake whose packets are lost is tried again after 1, 3 and 7 s.
 _RETIREMENT = 10.0
 # For a port that goes on getting new clients, perhaps at addresses that the settings no longer name.
@@ -86,8 +85,6 @@ class Ports:
         self._site_keys: dict[str, _Key] = {}
         self._start_site: dict[str, Callable[[socket.socket], Listener]] = {}
         self._pauses = 0
-        # Ports that their owners bind, serve and close. They are here only to be handed over.
-        self.self_served: dict[str, socket.socket] = {}
         for sock in from_systemd:
             prepare(sock)
             self._ports[_key(bound_address(sock), "")] = _Port(sock, from_systemd=True)
@@ -97,7 +94,6 @@ class Ports:
     def export(self) -> list[tuple[int, Address, str, bool]]:
         """Each port's descriptor, and then the rest of the arguments for ``adopt``."""
         ports = self._ports | {key: self._sites[site] for site, key in self._site_keys.items()}
-        ports |= {_Key(_NO_ADDRESS, owner): _Port(sock) for owner, sock in self.self_served.items()}
         return [
             (port.sock.fileno(), *key, port.from_systemd)
             for key, port in ports.items()
@@ -110,11 +106,6 @@ class Ports:
         port = _Port(sock, from_systemd=from_systemd)
         if self._ports.setdefault(_Key(address, owner), port) is not port:
             sock.close()
-
-    def take_self_served(self, owner: str) -> socket.socket | None:
-        """The port that this owner had in the process before. Call it before ``keep_only``."""
-        port = self._ports.pop(_Key(_NO_ADDRESS, owner), None)
-        return port.sock if port else None
 
     def give_to(self, uid: int) -> None:
         """Before the process becomes that user, who could bind nothing beside another's ports."""

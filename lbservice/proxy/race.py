@@ -228,7 +228,6 @@ class Race:
                     self.NAME,
                     f"{winner.label} answered",
                     winner,
-                    self._waiter.gate.is_for_pods,
                 )
             )
 

@@ -10,7 +10,7 @@ from lbservice.base.text import span
 from lbservice.registry.blame import Blame
 from lbservice.registry.closing import Closing
 from lbservice.registry.drains import Drains
-from lbservice.registry.events import CloseOrder, Event, Kind, Tally
+from lbservice.registry.events import CloseOrder, Event, Kind, Reason, Tally
 from lbservice.registry.evidence import Evidence
 from lbservice.registry.failback import Failbacks
 from lbservice.registry.health import Check, Phase, Recheck
@@ -183,6 +183,12 @@ class Registry:
             return placement.favourite.address
         return placement.least_loaded.first().address if placement.least_loaded else None
 
+    def good_choices(self) -> list[Address]:
+        """The good servers that take new clients: one, or several if clients are spread."""
+        if favourite := self.placement.favourite:
+            return [favourite.address]
+        return [server.address for server in self.good if server in self.placement.next_in_line]
+
     def dial_order(self) -> list[Address]:
         return [server.address for server in self.placement.order()]
 
@@ -245,6 +251,29 @@ class Registry:
         server.connections += 1
         serial = server.last_serial = roster.next_serial
         roster.next_serial = serial + 1
+        return serial
+
+    def connection_found(self, address: Address, now: float) -> int:
+        """Count a connection that we did not dial, such as a pod's in the kernel. Returns its serial number.
+
+        It may be on a server that is drained or has left the list. It is then closed with the others there.
+        """
+        server, roster = self.servers[address], self.roster
+        serial = server.last_serial = roster.next_serial
+        roster.next_serial = serial + 1
+        server.connections += 1
+        has_left = not self.rows[address.named].wanted
+        for reason, eviction in server.evictions.items():
+            if reason is Reason.DRAIN or (reason is Reason.REMOVAL and has_left):
+                eviction.before, eviction.remaining = roster.next_serial, server.connections
+        if has_left and Reason.REMOVAL not in server.evictions:
+            roster.evict(server, Reason.REMOVAL, now, now + self.rules.drain_timeout)
+        if least_loaded := self.placement.least_loaded:
+            least_loaded.update(server)
+        if server.state is not ACTIVE and server.connections == 1:
+            self.settle(now)
+        elif not server.good:
+            self.wake()
         return serial
 
     def connection_closed(self, address: Address, serial: int) -> None:

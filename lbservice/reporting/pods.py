@@ -28,9 +28,7 @@ class PodsSnapshot(Struct, frozen=True):
     service: str | None
     connections: int
     accepted: Annotated[int, Meta(description="Since the start. A handover does not reset it.")]
-    cap: Annotated[int, Meta(description="The connections that one address may hold.")]
     busiest: tuple[ClientSnapshot, ...]
-    blocked: Annotated[tuple[str, ...], Meta(description="Left to kube-proxy: they cannot reach the port.")]
 
     @property
     def is_live(self) -> bool:

@@ -37,6 +37,8 @@ class PoolSetup:
     sources: Sequence[SourceHealth]
     warnings: Sequence[str | None]
     pods: Callable[[], PodsSnapshot | None] = lambda: None
+    # How many of a server's connections the kernel carries.
+    flows_on: Callable[[Address], int] = lambda server: 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +88,7 @@ class PoolReader:
             client_certificate_expiry=None if expiry is None else Time(expiry),
             last_incident=self._digest.of(self.name).news(now + offset),
             absent_drains=tuple(str(a) for a in registry.drains.local if a not in registry.rows),
-            servers=tuple(self._server(address, now, offset) for address in shown),
+            servers=tuple(self._server(address, now, offset, setup.flows_on) for address in shown),
             strict=registry.rules.strict,
             pods=pods,
             drain_coverage=drain_coverage(pods, discovery.type == "kubernetes"),
@@ -108,7 +110,7 @@ class PoolReader:
         """A change can concern a server that is gone: its drain outlasts it, or it was just emptied."""
         if not may_be_gone:
             self._registry.find(address)
-        return self._server(address, self._clock.seconds(), self._wall.at(0))
+        return self._server(address, self._clock.seconds(), self._wall.at(0), self._setup().flows_on)
 
     def incidents(self, limit: int, since: float = -math.inf, **more: Any) -> list[frozen.IncidentSnapshot]:
         """Takes the terms of ``PoolDigest.incidents``."""
@@ -151,7 +153,9 @@ class PoolReader:
             for c in islice(heapq.merge(*each, key=lambda c: c.serial), most)
         ]
 
-    def _server(self, address: Address, now: float, offset: float) -> frozen.ServerSnapshot:
+    def _server(
+        self, address: Address, now: float, offset: float, flows_on: Callable[[Address], int]
+    ) -> frozen.ServerSnapshot:
         """``offset`` turns a monotonic time into wall time."""
         row, drain = self._registry.rows.get(address), self._drain(address, offset)
         if row is None:
@@ -172,7 +176,7 @@ class PoolReader:
             removed=not row.wanted,
             source=self._origin(address, row.listed),
             connections=row.connections,
-            pod_connections=self._pod_connections(row),
+            pod_connections=sum(flows_on(server.address) for server in row.servers),
             fate=explain.fate(fates, row.connections, now),
             warnings=explain.server_warnings(row, registry.drains.is_set_aside(address), now + offset),
             suspect=server.suspect,
@@ -186,11 +190,6 @@ class PoolReader:
             last_check=None if check is None else _check(check, offset),
             certificate_expiry=None if expiry is None else Time(expiry),
         )
-
-    def _pod_connections(self, row: Row) -> int:
-        if not self._factory.pod_gate.is_for_pods:
-            return 0
-        return sum(c.gate.is_for_pods for s in row.servers for c in self._factory.connections_to(s.address))
 
     def _drain(self, address: Address, offset: float) -> frozen.DrainSnapshot | None:
         drains = self._registry.drains

@@ -186,15 +186,13 @@ class Balancer:
         self.stopping = True
         reactor = self.shared.reactor
         self.ports.keep_only({})
-        for pool in self.pools.values():
-            pool.pods.begin_to_stop()
         deadline = reactor.seconds() + self.configuration.settings.stop_grace
         while reactor.seconds() < deadline and any(pool.factory.clients for pool in self.pools.values()):
             await sleep(reactor, 0.02)
         for pool in self.pools.values():
             pool.stop("the service stopped")
         for pool in self.pools.values():
-            await pool.pods.removal
+            await pool.steering.stopped
         self.shared.stalls.stop()
         await self.shared.store.close()
 

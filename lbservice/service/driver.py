@@ -1,9 +1,13 @@
 """Turns the registry's deadlines into a timer, and its orders into closings."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
+from lbservice.base.address import Address
 from lbservice.base.clock import Alarm, Clock
+from lbservice.pods.flows import Flows
 from lbservice.proxy.factory import ProxyFactory
+from lbservice.registry.events import CloseOrder
 from lbservice.registry.registry import Registry
 
 _RETRY_UNMET_ORDER = 1.0
@@ -16,11 +20,25 @@ class Driver:
         self._clock = clock
         self._alarm = Alarm(clock, self.settle)
         self._parts: tuple[Registry, ProxyFactory, Callable[[], None]] | None = None
+        self._flows: Flows | None = None
         self._awake = False
         self._version = -1
 
-    def start(self, registry: Registry, proxy: ProxyFactory, on_change: Callable[[], None]) -> None:
-        self._parts = (registry, proxy, on_change)
+    def start(
+        self,
+        registry: Registry,
+        proxy: ProxyFactory,
+        on_change: Callable[[], None],
+        flows: Flows | None = None,
+    ) -> None:
+        """A pool has the connections that ``proxy`` relays, and the ``flows`` that the kernel carries."""
+        self._parts, self._flows = (registry, proxy, on_change), flows
+
+    def last_byte(self, server: Address) -> float:
+        """When that server last sent any client a byte."""
+        assert self._parts is not None
+        relayed = self._parts[1].last_byte(server)
+        return max(relayed, self._flows.last_byte(server)) if self._flows else relayed
 
     def stop(self) -> None:
         self._parts = None
@@ -38,10 +56,10 @@ class Driver:
         now = self._clock.seconds()
         self._awake = progress = True
         try:
-            while (orders := registry.advance(now, proxy.last_byte)) and progress:
+            while (orders := registry.advance(now, self.last_byte)) and progress:
                 progress = False
                 for order in orders:
-                    count, of_pods = proxy.close(order)
+                    count, of_pods = self._carry_out(order, proxy)
                     if count:
                         registry.note_order_done(order, count, now, of_pods)
                         progress = True
@@ -56,3 +74,11 @@ class Driver:
         if self._version != registry.version:
             self._version = registry.version
             on_change()
+
+    def _carry_out(self, order: CloseOrder, proxy: ProxyFactory) -> tuple[int, int]:
+        """Returns how many connections were closed, and how many of those were flows in the kernel."""
+        relayed = proxy.close(order)
+        if self._flows is None or relayed == order.count:
+            return relayed, 0
+        flows = self._flows.close(replace(order, count=order.count - relayed))
+        return relayed + flows, flows

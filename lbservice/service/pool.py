@@ -24,7 +24,7 @@ from lbservice.net.dial import Dialer
 from lbservice.net.http import HttpClient
 from lbservice.net.interfaces import Interfaces
 from lbservice.net.proxy_protocol import local_header
-from lbservice.pods.diversion import Diversion
+from lbservice.pods.steering import Steering
 from lbservice.registry.events import Event, Kind
 from lbservice.registry.registry import Registry
 from lbservice.registry.rules import Rules
@@ -85,7 +85,7 @@ class Pool:
         )
         self.credential_watch = CredentialWatch(reactor, resources.files, self.log, self._use_credentials)
         self._dialer = Dialer(reactor, resources.poller, resources.resolver)
-        self._dialer.diverted = resources.diverted
+        self._dialer.steered = resources.steered
         self._connector = Connector(reactor, self._dialer.dial, self.log.warning)
         self._proxying = Proxying(resources, name, self.log, self.registry, self._dialer.dial)
         self.factory = self._proxying.factory
@@ -110,7 +110,7 @@ class Pool:
             self.membership.forget,
             took_over=handover is not None,
         )
-        self.pods = Diversion(name, resources, context, self.registry, self.factory)
+        self.steering = Steering(name, resources, context, self.registry, self._dialer, self._connector)
         self.reader = PoolReader(
             name,
             resources.node,
@@ -133,14 +133,14 @@ class Pool:
             self.change_lock,
             lambda: self.settings,
             self.driver.settle,
-            Rehearser(reactor, self.registry, self.factory.last_byte),
+            Rehearser(reactor, self.registry, self.driver.last_byte),
         )
         # What each running part was started with, to tell whether a change concerns it.
         self._built_from: dict[str, object] = {}
         self._check_warnings: dict[Address, str | None] = {}
         self._announced: str | None = None
 
-        self.driver.start(self.registry, self.factory, self._follow_registry)
+        self.driver.start(self.registry, self.factory, self._follow_registry, self.steering.flows)
         self.registry.restore_drains(
             self._saved_drains("drains"), self._saved_drains("fleet"), reactor.seconds()
         )
@@ -160,7 +160,7 @@ class Pool:
         self._rules.configure(settings, interfaces)
         self.credential_watch.follow(settings, credentials)
         self._use_credentials(credentials)
-        self.pods.configure(settings)
+        self.steering.configure(settings)
         if self._changed("listening", tuple(listening)):
             self._announced = describe_list(self.registry.listed, self.registry.default)
             self.log.info(
@@ -179,7 +179,7 @@ class Pool:
     def stop(self, why: str) -> None:
         self.driver.stop()
         self._proxying.stop(why)
-        self.pods.stop()
+        self.steering.stop()
         askers = (self._agents, self._discovery, self._fleet, self._rules, self._names, self._known)
         for part in (*askers, self.credential_watch, self.trends):
             part.stop()
@@ -234,12 +234,18 @@ class Pool:
 
     def _setup(self) -> PoolSetup:
         warnings = [*self._settings_warnings(), self.credential_watch.problem, self._rules.problem]
-        warnings += [self._discovery.problem, self._discovery.bypass, *self.pods.warnings]
+        warnings += [self._discovery.problem, self._discovery.bypass, *self.steering.warnings]
         warnings += [*self._connector.paths.warnings, self._known.warning]
         warnings += [warning for source in self.sources for warning in source.warnings]
         sources = [source.health for source in self.sources]
         return PoolSetup(
-            self.settings, self.credentials, self.listening, sources, warnings, self.pods.snapshot
+            self.settings,
+            self.credentials,
+            self.listening,
+            sources,
+            warnings,
+            self.steering.snapshot,
+            self.steering.flows.count_on,
         )
 
     def _changed(self, part: str, inputs: object) -> bool:
@@ -282,7 +288,7 @@ class Pool:
         self._witness.review()
         self.trends.follow(self.registry.rows)
         self._proxying.follow_servers()
-        self.pods.review()
+        self.steering.review()
         self._check_warnings = {a: warning for a, warning in self._check_warnings.items() if a in servers}
         for source in self.sources:
             source.review()

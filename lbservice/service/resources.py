@@ -46,7 +46,7 @@ class ProcessResources:
     history: History
     ports: Ports = field(default_factory=Ports)
     # The addresses that this process diverts to itself.
-    diverted: set[Address] = field(default_factory=set)
+    steered: set[Address] = field(default_factory=set)
     cpu: CpuTime = field(default_factory=CpuTime)
     digest: Digest = field(init=False)
 

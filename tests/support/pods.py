@@ -18,7 +18,6 @@ from functools import wraps
 from pathlib import Path
 
 from lbservice.base.address import Address
-from lbservice.pods.rules import PORT
 from tests.support import needs
 from tests.support.cluster import Daemon
 from tests.support.programs import run
