@@ -258,7 +258,7 @@ def run():
     most = (raise_descriptor_limit() - SPARE_DESCRIPTORS) // 2
     if max(arguments.connections) > most:
         print(f"The hard limit on open files leaves room for {most:,} connections only.")
-    stalled = [with_stalled_downloads(min(arguments.stalled, most), release) for release in (None, "0.2.0")]
+    stalled = [with_stalled_downloads(min(arguments.stalled, most), release) for release in (None, "0.3.0")]
     head = ["Stalled downloads", "Pause, ms", "MiB before", "Old process's peak", "New process's peak"]
     common.print_table(head, stalled)
     backend = free_address()

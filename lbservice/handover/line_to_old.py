@@ -26,7 +26,6 @@ from lbservice.handover.line import (
     socket_path,
 )
 from lbservice.handover.parcel import Parcel, unpack
-from lbservice.handover.pid_file import is_running
 
 # Long enough for a reload that is under way in the old process.
 _PATIENCE = 20.0
@@ -34,19 +33,19 @@ _STARTED = time.monotonic()
 
 
 class Stopping(Exception):
-    """The old process is. ``exits_within`` is None if it is release 0.2.0, which only removes its socket."""
+    """The old process is stopping, and promises to exit within so many seconds."""
 
-    def __init__(self, exits_within: float | None) -> None:
+    def __init__(self, exits_within: float) -> None:
         self.exits_within = exits_within
 
 
-def call_old_process(folder_fd: int, longest_stop: float) -> "LineToOld | None":
+def call_old_process(folder_fd: int) -> "LineToOld | None":
     """None if nothing answers on the folder's socket. It may raise Stopping."""
     sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     sock.settimeout(_PATIENCE)
     try:
         sock.connect(socket_path(folder_fd))
-        return LineToOld(Line(sock), folder_fd, longest_stop)
+        return LineToOld(Line(sock))
     except (FileNotFoundError, ConnectionRefusedError, HungUp):
         sock.close()
         return None
@@ -64,10 +63,8 @@ class LineToOld:
     Refused.
     """
 
-    def __init__(self, line: Line, folder_fd: int, longest_stop: float) -> None:
+    def __init__(self, line: Line) -> None:
         self._line = line
-        self._folder_fd = folder_fd
-        self._longest_stop = longest_stop
         self.has_exited = self.was_stopped = False
         offer, fds = self._expect(Offer, 4)
         assert isinstance(offer, Offer)
@@ -75,13 +72,12 @@ class LineToOld:
             raise Refused(f"process {offer.pid} took charge while this one was starting")
         self.offer = offer
         self._baton, self.lock, self.socket = Baton(fds[0]), fds[1], socket.socket(fileno=fds[2])
-        self._folder_fd = self.lock
         self.ports = unpack(socket.socket(fileno=fds[3]))
 
     @property
     def socket_is_gone(self) -> bool:
         try:
-            os.stat(SOCKET_FILE, dir_fd=self._folder_fd)
+            os.stat(SOCKET_FILE, dir_fd=self.lock)
         except OSError as error:
             return isinstance(error, FileNotFoundError)
         return False
@@ -129,22 +125,15 @@ class LineToOld:
         except Stopping as stopping:
             self._wait_for_exit(stopping.exits_within)
         except HungUp:
-            if self.socket_is_gone:
-                self._wait_for_exit(None)
+            pass
         self.has_exited = True
         self.take_charge()
         return ()
 
-    def _wait_for_exit(self, promised: float | None) -> None:
-        """Release 0.2.0 promises nothing, and hangs up before it has stopped."""
-        seconds = promised or self._longest_stop
-        deadline = time.monotonic() + seconds
-        while not self._line.wait(0) or (promised is None and is_running(self.offer.pid)):
-            if time.monotonic() > deadline:
-                raise Refused(
-                    f"process {self.offer.pid} is stopping, but has not exited within {span(seconds)}"
-                )
-            time.sleep(0.01)
+    def _wait_for_exit(self, seconds: float) -> None:
+        """The old process keeps the line open until it exits."""
+        if not self._line.wait(seconds):
+            raise Refused(f"process {self.offer.pid} is stopping, but has not exited within {span(seconds)}")
         self.was_stopped = True
 
     def _expect(self, kind: type[Message], descriptors: int) -> tuple[Message, Sequence[int]]:
@@ -157,7 +146,7 @@ class LineToOld:
         except LineBroken:
             raise Refused("the running process's answer is not understood") from None
         if isinstance(message, Refusal):
-            if message.exits_within is not None or self.socket_is_gone:
+            if message.exits_within is not None:
                 raise Stopping(message.exits_within)
             raise Refused(f"the running process refuses: {printable(message.reason)}")
         if len(fds) < descriptors:

@@ -1,6 +1,6 @@
 """What a parcel says about itself. Releases read each other's, so a new field needs a default."""
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from lbservice.handover.records import ExportedPort, ExportedProxy
 
@@ -9,11 +9,11 @@ class ExportedPool(Struct):
     """All but the sockets is left encoded, for ``policy`` to read."""
 
     proxy: ExportedProxy
-    policy: bytes | None = None
+    # The registry's state. A process that has another ``state_version`` does not read it.
+    state: bytes = b""
+    state_version: int = 0
     trends: bytes = b""
     counters: bytes = b""
-    # The policy again, as release 0.2.0 writes and reads it.
-    registry: Raw = Raw(b"\xc0")
 
 
 class Manifest(Struct):

@@ -151,11 +151,11 @@ def _claim_or_call_old_process(folder: StateFolder, patience: float) -> LineToOl
         try:
             if sys.platform == "linux":
                 with folder.opened() as fd:
-                    if line := call_old_process(fd, patience):
+                    if line := call_old_process(fd):
                         return line
         except Stopping as stopping:
             if promised is None:
-                began, promised = time.monotonic(), stopping.exits_within or patience
+                began, promised = time.monotonic(), stopping.exits_within
         if time.monotonic() > began + (promised or patience):
             break
         time.sleep(_LOOK_EVERY)

@@ -2,41 +2,41 @@
 
 import msgspec
 
-from lbservice.handover import policy_0_2
 from lbservice.handover.counters import export_counters, of_pool
 from lbservice.handover.manifest import ExportedPool
 from lbservice.handover.records import ExportedProxy
-from lbservice.registry.transfer import ExportedPolicy, Serials, export_policy, restore_policy
+from lbservice.registry.transfer import STATE_VERSION, ExportedPolicy, Serials, export_policy, restore_policy
 from lbservice.service.pool import Pool
 
 
 def export_pool(pool: Pool, clients: ExportedProxy) -> ExportedPool:
-    policy = export_policy(pool.registry)
     return ExportedPool(
         clients,
-        policy=msgspec.msgpack.encode(policy),
+        state=msgspec.msgpack.encode(export_policy(pool.registry)),
+        state_version=STATE_VERSION,
         trends=pool.trends.export(),
         counters=export_counters(of_pool(pool)),
-        registry=policy_0_2.encode(policy, serials_of(clients), pool.registry.roster.node),
     )
 
 
-def read_policy(exported: ExportedPool) -> ExportedPolicy:
-    if exported.policy is None:
-        return policy_0_2.decode(exported.registry)
-    return msgspec.msgpack.decode(exported.policy, type=ExportedPolicy)
-
-
 def restore_pool(pool: Pool, exported: ExportedPool, now: float) -> None:
+    restore_policy(pool.registry, _read_state(pool, exported), serials_of(exported.proxy), now)
+    pool.trends.restore(exported.trends)
+
+
+def _read_state(pool: Pool, exported: ExportedPool) -> ExportedPolicy | None:
+    if exported.state_version != STATE_VERSION:
+        pool.log.info(
+            "The servers are checked afresh, since the other release keeps their states in another form"
+        )
+        return None
     try:
-        policy = read_policy(exported)
+        return msgspec.msgpack.decode(exported.state, type=ExportedPolicy)
     except msgspec.DecodeError as error:
-        policy = None
         pool.log.warning(
             f"The servers are checked afresh, since their states in the parcel cannot be read: {error}"
         )
-    restore_policy(pool.registry, policy, serials_of(exported.proxy), now)
-    pool.trends.restore(exported.trends)
+        return None
 
 
 def serials_of(clients: ExportedProxy) -> Serials:

@@ -19,6 +19,8 @@ from lbservice.registry.server import Drain, Row, Server
 from lbservice.registry.setbacks import Demotion, DemotionKind, Setbacks
 from lbservice.registry.states import GOOD_STATES, STANDBY, State, Status
 
+# A process reads only a state of its own version.
+STATE_VERSION = 1
 # The serial numbers of each server's connections.
 Serials = Mapping[Address, Sequence[int]]
 

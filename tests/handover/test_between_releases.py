@@ -1,4 +1,4 @@
-"""An upgrade from an installed 0.2.0, and the rollback, between real processes."""
+"""An upgrade from an installed 0.3.0, and the rollback, between real processes."""
 
 import select
 import socket
@@ -32,9 +32,11 @@ def count_closed(pairs):
 
 
 def standing(service):
+    """Each release learns the servers' states from its own checks, so only the verdicts must agree."""
     return {
         (pool["name"], server["address"]): (
-            server["state"],
+            server["good"],
+            server["failing"],
             server["drain"] and {key: server["drain"][key] for key in ("over", "reason", "actor", "forced")},
         )
         for pool in service.get("/api/pools")["pools"]
@@ -46,11 +48,11 @@ def deadline_of(service, server):
     return datetime.fromisoformat(service.server(server, "kept")["drain"]["deadline"]).timestamp()
 
 
-def test_an_upgrade_and_its_rollback_lose_nothing(make_service, make_backend, tmp_path):
-    release = install_release(tmp_path / "release", "0.2.0")
+def test_an_upgrade_and_its_rollback_keep_every_connection_and_drain(make_service, make_backend, tmp_path):
+    release = install_release(tmp_path / "release", "0.3.0")
     used, other, default, dead = make_backend(), make_backend(), make_backend(), free_address()
     same = {"servers": [used, other, dead], "default": default, "prefer": [used], "check": QUICK}
-    pools = {name: {"listen": free_address(), **same} for name in ("api", "kept", "draining", "moving")}
+    pools = {name: {"listen": free_address(), **same} for name in ("api", "kept", "draining")}
     launched = time.monotonic()
     service = make_service(pools=pools).start(runner=RUNNER, env=release)
     # The paced closings must outlast two more starts, however busy the machine is.
@@ -76,34 +78,29 @@ def test_an_upgrade_and_its_rollback_lose_nothing(make_service, make_backend, tm
     greeting, hello = socket.create_connection(pools["api"]["listen"], 20), made_hello()
     greeting.sendall(hello[:20])
     greeted = used.accept()
-    paced = [[connect(pool) for _ in range(PACED)] for pool in ("draining", "moving")]
+    paced = [connect("draining") for _ in range(PACED)]
 
     order("kept", used, "drain", timeout="1h", reason="upgrade")
     began = time.monotonic()
     order("draining", used, "drain", timeout=over, over=over)
-    order("moving", other, "failback", over=over)
     before, deadline = standing(service), deadline_of(service, used)
-    assert {"ACTIVE", "PREFERRED", "FAILED", "STANDBY"} <= {state for state, _ in before.values()}
-
-    def closed():
-        return [count_closed(pairs) for pairs in paced]
 
     def wait_for_more_closings():
-        so_far = closed()
-        assert max(so_far) < PACED, "the closings must be under way still"
-        service.wait(lambda: all(now > then for now, then in zip(closed(), so_far, strict=True)))
+        so_far = count_closed(paced)
+        assert so_far < PACED, "the closings must be under way still"
+        service.wait(lambda: count_closed(paced) > so_far)
 
-    with Repeating(lambda: (max(closed()), time.monotonic() - began)) as watching:
+    with Repeating(lambda: (count_closed(paced), time.monotonic() - began)) as watching:
         wait_for_more_closings()
         for env, folder in (({}, ROOT), (release, tmp_path / "release/installed")):
             old = service.process
             service.take_over(runner=RUNNER, env=env)
             assert old.returncode == 0 and runs(folder)
-            assert standing(service) == before
+            service.wait(lambda: standing(service) == before, "the checks to catch up")
             assert abs(deadline_of(service, used) - deadline) < 1
             assert works(*idle) and works(*kept)
             wait_for_more_closings()
-        service.wait(lambda: closed() == [PACED, PACED], "the closings to end", timeout=over)
+        service.wait(lambda: count_closed(paced) == PACED, "the closings to end", timeout=over)
     assert time.monotonic() - began < 1.2 * over, "a handover began the closings again"
     assert all(count <= 1 + PACED * age / over for count, age in watching.results), "some were closed early"
 
@@ -113,6 +110,6 @@ def test_an_upgrade_and_its_rollback_lose_nothing(make_service, make_backend, tm
     with greeting:
         greeting.sendall(hello[20:])
         assert read_exactly(greeted, len(hello) - 1) == hello[1:]
-    # The drains still keep new clients off, and the failback still outranks ``prefer``.
-    assert all(works(*connect(pool, other)) for pool in ("kept", "draining", "moving"))
+    # The drains still keep new clients off.
+    assert all(works(*connect(pool, other)) for pool in ("kept", "draining"))
     assert "The handover failed" not in service.log

@@ -8,7 +8,6 @@ import pytest
 
 from tests.support.handover import works
 from tests.support.handover_traps import RUNNER, set_trap
-from tests.support.released import unpack_release
 from tests.support.servers import free_address
 from tests.support.service import BIN
 
@@ -70,27 +69,16 @@ def test_a_signal_to_reload_is_not_lost_between_the_two(make_service, make_backe
 
 def assert_started_as_usual(service, backend):
     assert works(*backend.connect(service.listen)) and (service.state / "handover.sock").exists()
-    assert "0.1.0" not in service.log and "handover failed" not in service.log
+    assert "cannot hand over" not in service.log and "handover failed" not in service.log
     history = service.get("/api/pools/api/history")["events"]
     runs = [e for e in reversed(history) if e["kind"] in ("start", "stop") and not e["server"]]
     assert [e["kind"] for e in runs] == ["start", "stop", "start"]
     assert runs[1]["reason"] == "the service stopped"
 
 
-@pytest.mark.parametrize(
-    ("release", "step"),
-    [
-        (None, "call"),
-        (None, "meet"),
-        (None, "prepare"),
-        (None, "pause"),
-        ("0.2.0", "call"),
-        ("0.2.0", "pause"),
-    ],
-)
-def test_the_old_process_is_stopped(release, step, make_service, backend, tmp_path):
-    service = make_service({"servers": [backend]}, stop_grace=1.5)
-    service.start(env=release and unpack_release(tmp_path / "release", release))
+@pytest.mark.parametrize("step", ["call", "meet", "prepare", "pause"])
+def test_the_old_process_is_stopped(step, make_service, backend):
+    service = make_service({"servers": [backend]}, stop_grace=1.5).start()
     backend.connect(service.listen)
     new = successor_held_at(service, step)
     service.process.terminate()
@@ -116,4 +104,4 @@ def test_the_old_process_is_killed(step, make_service, backend):
     new = successor_held_at(service, step)
     service.process.kill()
     let_go(service, new)
-    assert works(*backend.connect(service.listen)) and "0.1.0" not in service.log
+    assert works(*backend.connect(service.listen)) and "cannot hand over" not in service.log

@@ -54,8 +54,8 @@ def handmade(sock, content, version=1, age=0, magic=b"lbparcel", checksum=None):
 
 def manifest_of_format_1(order=(7,), **extra):
     racer = {"fd": 7, "peer": ["127.0.0.1", 1], **extra}
-    pool = {"registry": "not read with the sockets", "proxy": {"racers": [racer], **extra}, **extra}
-    return msgspec.msgpack.encode({"release": "0.2.0", "pools": {"api": pool}, "order": order, **extra})
+    pool = {"state": b"not read with the sockets", "proxy": {"racers": [racer], **extra}, **extra}
+    return msgspec.msgpack.encode({"release": "0.3.0", "pools": {"api": pool}, "order": order, **extra})
 
 
 def test_more_sockets_than_one_message_holds_arrive_under_their_names(connect, cleanup):
@@ -71,7 +71,7 @@ def test_fields_of_a_later_release_are_ignored(connect):
     parcel = unpack(handmade(sock, manifest_of_format_1(added_later=[1])))
     with socket.socket(fileno=parcel.take(7)) as taken:
         taken.sendall(b"x")
-        assert client.recv(1) == b"x" and parcel.manifest.release == "0.2.0"
+        assert client.recv(1) == b"x" and parcel.manifest.release == "0.3.0"
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,15 @@
 """A registry that is restored from another's export carries on where that one was."""
 
 import random
-from pathlib import Path
 
 import msgspec
 import pytest
 
 from lbservice.base.address import Address, ResolvedAddress
 from lbservice.base.errors import UserError
-from lbservice.handover import policy_0_2
-from lbservice.handover.manifest import Manifest
-from lbservice.handover.policy import read_policy, serials_of
-from lbservice.registry.events import Kind, Reason
+from lbservice.registry.events import Kind
 from lbservice.registry.registry import Registry
 from lbservice.registry.rules import Policy, Rules
-from lbservice.registry.setbacks import DemotionKind
-from lbservice.registry.states import ACTIVE, FAILED
 from lbservice.registry.transfer import ExportedPolicy, export_policy, restore_policy
 from tests.support.world import A, B, C, D, Mode, World, busy
 
@@ -24,10 +18,6 @@ NAME = Address("api.test", 6443)
 
 def todays_way(world):
     return msgspec.msgpack.decode(msgspec.msgpack.encode(export_policy(world.registry)), type=ExportedPolicy)
-
-
-def by_way_of_0_2(world):
-    return policy_0_2.decode(policy_0_2.encode(export_policy(world.registry), world.serials(), "node0"))
 
 
 def successor_of(world, policy, events):
@@ -79,26 +69,16 @@ def shake(world, chance):
 @pytest.mark.parametrize(
     "rules", [Rules(), Rules(policy=Policy.SPREAD, return_after=3), Rules(prefer=((B,),), return_after=3)]
 )
-@pytest.mark.parametrize("carry", [todays_way, by_way_of_0_2])
-def test_at_any_moment_the_successor_carries_on_and_has_nothing_to_say(rules, carry):
+def test_at_any_moment_the_successor_carries_on_and_has_nothing_to_say(rules):
     world, chance = World((A, B, C, NAME), D, rules).run(5), random.Random(1)
     world.add_clients(12)
     for _ in range(60):
         shake(world, chance)
         events = []
-        successor = successor_of(world, carry(world), events)
+        successor = successor_of(world, todays_way(world), events)
         assert outlook(successor) == outlook(world.registry)
         assert not events
-        if carry is todays_way:
-            assert export_policy(successor) == export_policy(world.registry)
-
-
-def test_repeated_suspicion_reaches_0_2_as_a_hold_down():
-    world, serving = busy()
-    world.registry.servers[serving].setbacks.cleared_at = world.clock.now
-    world.registry.race_lost(serving, "test", world.clock.now)
-    demotion = successor_of(world, by_way_of_0_2(world), []).servers[serving].setbacks.demotion
-    assert demotion[:2] == (DemotionKind.HOLD_DOWN, world.clock.now + 10)
+        assert export_policy(successor) == export_policy(world.registry)
 
 
 def test_connections_that_a_dying_server_ended_just_before_are_still_counted_as_lost():
@@ -115,21 +95,3 @@ def test_with_no_policy_the_connections_are_still_counted_and_kept():
     registry.set_members([A, B, C], None, (), world.clock.now, "test")
     assert registry.servers[serving].connections == 8 and registry.first_choice() == serving
     assert not registry.advance(world.clock.now + 100, world.factory.last_byte)
-
-
-def test_a_manifest_that_0_2_packed_stays_readable():
-    data = (Path(__file__).parent / "format-1.msgpack").read_bytes()
-    pool = msgspec.msgpack.decode(data, type=Manifest).pools["api"]
-
-    def is_within(old, new):
-        if isinstance(old, dict):
-            return all(key in new and is_within(item, new[key]) for key, item in old.items())
-        return all(map(is_within, old, new)) if isinstance(old, list) else old == new
-
-    again = msgspec.msgpack.encode(msgspec.msgpack.decode(data, type=Manifest))
-    assert is_within(msgspec.msgpack.decode(data), msgspec.msgpack.decode(again))
-    registry = Registry(Rules(), "node0", 0, lambda event: None, lambda: None)
-    restore_policy(registry, read_policy(pool), serials_of(pool.proxy), 0)
-    assert {ACTIVE, FAILED} <= {server.state for server in registry.servers.values()}
-    assert any(Reason.DRAIN in server.evictions for server in registry.servers.values())
-    assert ResolvedAddress(NAME, "192.0.2.1") in registry.servers
