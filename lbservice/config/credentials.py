@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lbservice.base.address import Address
 from lbservice.base.errors import BadInput, MissingFile, UserError, blaming
-from lbservice.config.files import MAX_FILE_SIZE, check_token, decode_text, read_file
+from lbservice.config.files import LARGEST_PEM, MAX_FILE_SIZE, check_token, decode_text, read_file
 from lbservice.config.kubeconfig import Kubeconfig, parse_kubeconfig
 from lbservice.config.settings import PoolSettings
 from lbservice.net.channel import ServerAccess
@@ -16,8 +16,6 @@ from lbservice.net.tls_proxy import proxy_tls
 from lbservice.net.tunnel import OutboundProxy, parse_proxy_url
 
 Stamp = tuple[int, int, int, int] | None
-# System trust bundles are larger than anything that people write.
-_LARGEST_PEM = 4 * 1024 * 1024
 IN_CLUSTER_NAMES = ("kubernetes.default.svc", "kubernetes")
 
 
@@ -84,7 +82,7 @@ class SecretReader:
         return decode_text(self._read(path, MAX_FILE_SIZE), path)
 
     def pem(self, source: Pem | Path | None) -> Pem | None:
-        return Pem(self._read(source, _LARGEST_PEM), str(source)) if isinstance(source, Path) else source
+        return Pem(self._read(source, LARGEST_PEM), str(source)) if isinstance(source, Path) else source
 
     def token(self, source: str | Path | None) -> str | None:
         return check_token(self.text(source), source) if isinstance(source, Path) else source

@@ -10,6 +10,8 @@ from lbservice.base.errors import BadInput, MissingFile, ReadFailed
 from lbservice.base.text import describe_os_error
 
 MAX_FILE_SIZE = 1024 * 1024
+# System trust bundles are larger than anything that people write.
+LARGEST_PEM = 4 * 1024 * 1024
 
 
 def read_file(path: Path, limit: int = MAX_FILE_SIZE) -> bytes:

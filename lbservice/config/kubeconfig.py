@@ -86,7 +86,7 @@ def _read(document: object, path: Path, context_name: str | None, has_own_creden
         return path.parent / values.text(value)
 
     def pem(fields: Fields, key: str) -> Pem | Path | None:
-        data = fields.get(f"{key}-data", _decode, None)
+        data = fields.get(f"{key}-data", inline_data, None)
         return Pem(data, f"{key}-data in {path}") if data else fields.get(key, file, None)
 
     return Kubeconfig(
@@ -129,7 +129,8 @@ def _entry(top: Fields, kind: str, name: str | None) -> Fields:
     return Fields(table, _KEYS[kind], f"{kind} {quoted(name)}", foreign=True)
 
 
-def _decode(value: object) -> bytes:
+def inline_data(value: object) -> bytes:
+    """The value of a key such as ``client-key-data``."""
     if not isinstance(value, str):
         raise BadInput("expected base64 text")
     _refuse_redacted(value)

@@ -16,7 +16,7 @@ from lbservice.base.errors import Refused, Unavailable
 from lbservice.base.text import describe_os_error, printable, span
 from lbservice.net.json_api import Status
 from lbservice.operator.kubeconfig import KubeContext
-from lbservice.operator.session import TIMEOUT, has_own_authority, open_session, server_url
+from lbservice.operator.session import TIMEOUT, open_session
 from lbservice.operator.tls import HelloUnanswered
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class ApiClient:
 
     def __init__(self, context: KubeContext, tell: Callable[[str], None] = lambda line: None) -> None:
         self.context = context
-        self.url = server_url(context)
+        self.url = context.url
         self.detours: Sequence[str] = ()
         self._tell = tell
         self._session = open_session(context)
@@ -87,8 +87,9 @@ class ApiClient:
 
     def why_not_ready(self, server: Address) -> str | None:
         """Asks that server itself, and not the kubeconfig's."""
+        self._renew_expired_credentials()
         request = self._session.direct.build_request("GET", f"https://{server}/readyz")
-        if not has_own_authority(self.context):
+        if not self.context.has_own_authority:
             request.headers.pop("Authorization", None)
         try:
             response = self._session.direct.send(request)
@@ -112,6 +113,7 @@ class ApiClient:
     def _first_answer(
         self, method: str, path: str, patience: float, content: Mapping[str, Any]
     ) -> tuple[str, httpx.Response]:
+        self._renew_expired_credentials()
         detours = [f"https://{server}" for server in self.detours if self._session.detour]
         urls = list(dict.fromkeys([self._url_in_use, self.url, *detours]))
         failures: dict[str, Exception] = {}
@@ -156,6 +158,10 @@ class ApiClient:
             else:
                 break
         raise refusal
+
+    def _renew_expired_credentials(self) -> None:
+        if time.time() >= self._session.expires_at:
+            self._log_in_again()
 
     def _log_in_again(self) -> None:
         """A plugin's token expires, and a token file is replaced."""

@@ -1,8 +1,4 @@
-"""Chooses a context by kubectl's rules.
-
-The client library merges files by rules of its own, which can pick another cluster, and looks for relative
-paths in the working folder first. So it is handed only the chosen cluster and user, with whole paths.
-"""
+"""Chooses a context by kubectl's rules, from one kubeconfig or from the several that KUBECONFIG lists."""
 
 import os
 from collections.abc import Mapping
@@ -10,23 +6,45 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lbservice.base.address import parse_address
 from lbservice.base.documents import decode_as
 from lbservice.base.errors import BadInput
 from lbservice.base.text import quoted
+from lbservice.config import values
 from lbservice.config.files import read_text
 from lbservice.config.yaml_document import parse_yaml
 
-PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+_PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 
 Table = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
 class KubeContext:
+    """The paths in its tables are absolute."""
+
     name: str
     cluster_name: str
     cluster: Table
     user: Table = field(repr=False)
+
+    @property
+    def url(self) -> str:
+        server = self.cluster.get("server")
+        if not isinstance(server, str):
+            raise BadInput(f"the cluster {quoted(self.cluster_name)} has no server")
+        url = server.strip() if "://" in server else f"https://{server.strip()}"
+        parse_address(url)
+        return url.rstrip("/")
+
+    @property
+    def verifies(self) -> bool:
+        return not values.boolean(self.cluster.get("insecure-skip-tls-verify", False))
+
+    @property
+    def has_own_authority(self) -> bool:
+        """If so, a server that passes verification is this cluster's, and not just anyone's."""
+        return self.verifies and any(key.startswith("certificate-authority") for key in self.cluster)
 
 
 def choose_context(kubeconfig: str | None, name: str | None, environment: Mapping[str, str]) -> KubeContext:
@@ -70,7 +88,7 @@ def _entries(document: Table, kind: str, folder: Path) -> dict[str, Table]:
         if name in entries:
             raise BadInput(f"two {kind}s are named {quoted(name)}")
         table = {key: value for key, value in decode_as(entry.get(kind) or {}, Table).items() if value}
-        for key in table.keys() & PATH_KEYS:
+        for key in table.keys() & _PATH_KEYS:
             table[key] = str(folder / decode_as(table[key], str))
         plugin = decode_as(table.get("exec", {}), Table)
         if os.sep in (command := decode_as(plugin.get("command") or "", str)):

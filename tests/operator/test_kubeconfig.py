@@ -20,6 +20,7 @@ from tests.support.kubeconfigs import inline
 from tests.support.servers import FakeServer
 from tests.support.service import BIN, command, environment
 
+V1 = "client.authentication.k8s.io/v1"
 PLUGIN = """#!/bin/sh
 case "$KUBERNETES_EXEC_INFO" in *ExecCredential*) ;; *) exit 1;; esac
 printf '{"apiVersion":"VERSION","kind":"ExecCredential","status":%s}' "$(cat "$1")"
@@ -66,7 +67,7 @@ def scene(tmp_path, pki, make_server, monkeypatch):
 
         def plugin(self, status):
             (script := tmp_path / "conf/login").parent.mkdir(exist_ok=True)
-            version = "client.authentication.k8s.io/v1" + "beta1" * (needs.kubectl_release() < (1, 22))
+            version = V1 + "beta1" * (needs.kubectl_release() < (1, 22))
             script.write_text(PLUGIN.replace("VERSION", version))
             script.chmod(0o755)
             (tmp_path / "status").write_text(json.dumps(status))
@@ -181,6 +182,33 @@ def test_a_token_that_lapses_is_asked_for_again(scene):
     assert client.get("/api", dict)["headers"] == [["authorization", "Bearer new"]]
 
 
+@pytest.mark.parametrize(("year", "token"), [(2000, "new"), (2999, "old")])
+def test_a_plugin_is_run_again_once_its_credentials_have_expired(scene, year, token):
+    user = scene.plugin({"token": "old", "expirationTimestamp": f"{year}-01-01T00:00:00.123456789Z"})
+    client = scene.client(scene.write("conf/config", user=user))
+    scene.plugin({"token": "new"})
+    assert client.get("/api", dict)["headers"] == [["authorization", f"Bearer {token}"]]
+
+
+def test_a_plugin_gets_its_variables_and_may_give_a_token_with_a_certificate(scene, pki, make_server):
+    pem = pki.issue_raw("ana").read_text()
+    user = scene.plugin({"token": "sso", "clientCertificateData": pem, "clientKeyData": pem})
+    user["exec"] |= {
+        "command": "sh",
+        "args": ["-c", 'exec conf/login "$FILE"'],
+        "env": [{"name": "FILE", "value": "status"}],
+    }
+    strict = make_server("strict", pki.serving(wants_client=True), kind=Echo)
+    seen = scene.both(scene.write("config", strict, user))
+    assert "ana" in str(seen["certificate"]) and seen["headers"] == [["authorization", "Bearer sso"]]
+
+
+def test_the_oidc_providers_stored_token_is_sent(scene):
+    user = {"auth-provider": {"name": "oidc", "config": {"id-token": "stored"}}}
+    seen = scene.client(scene.write("config", user=user)).get("/api", dict)
+    assert seen["headers"] == [["authorization", "Bearer stored"]]
+
+
 def test_paths_are_relative_to_their_file_and_impersonation_is_sent(scene, pki, tmp_path):
     user = {"tokenFile": "token", "as": "ana", "as-groups": ["a", "b"], "as-user-extra": {"why": ["x"]}}
     config = scene.write("conf/config", user=user, certificate_authority="ca.crt")
@@ -226,17 +254,30 @@ def test_a_server_with_the_wrong_name_is_not_trusted(scene):
         scene.client(config).get("/api", dict)
 
 
+def running(command, *args, **settings):
+    return {"user": {"exec": {"command": command, "args": list(args), "apiVersion": V1} | settings}}
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
         ({"current": ""}, "has chosen no context; it has c"),
         ({"current": "C"}, 'no context named "C"'),
         ({"certificate_authority": "gone.crt"}, "gone.crt"),
-        (
-            {"user": {"exec": {"command": "no-such-login", "installHint": "Ask Ana."}}},
-            "not installed. Ask Ana.",
-        ),
-        ({"user": {"exec": {"command": "false", "apiVersion": "v1"}}}, "non-zero code 1"),
+        (running("no-such-login", installHint="Ask\nAna."), "not installed; Ask Ana."),
+        (running("false"), "failed with exit code 1"),
+        (running("/dev/null"), "cannot be run: permission denied"),
+        (running("echo", "Welcome"), "what it printed is not valid JSON"),
+        (running("echo", json.dumps({"apiVersion": V1})), "missing required field `status`"),
+        (running("echo", json.dumps({"apiVersion": V1, "status": {}})), "neither a token nor"),
+        (running("echo", json.dumps({"apiVersion": "v2", "status": {}})), 'answered in "v2"'),
+        (running("true", apiVersion=f"{V1}alpha1"), "its apiVersion must be"),
+        (running("true", interactiveMode="Always"), "not a terminal"),
+        (running("true", env=[{"name": "a=b"}]), "cannot be passed"),
+        ({"user": {"auth-provider": {"name": "gcp"}}}, '"gcp" is not supported'),
+        ({"user": {"client-certificate-data": "DATA+OMITTED"}}, "needs --raw"),
+        ({"user": {"as-groups": "admins"}}, "Expected `array`"),
+        ({"proxy_url": "ftp://127.0.0.1:1"}, "Unknown scheme for proxy"),
         ({"user": {"exec": "x"}}, "config: Expected `object`"),
     ],
 )
