@@ -70,9 +70,6 @@ def _dry_run_flag(parser: ArgumentParser) -> None:
 
 
 def _rehearse(client: Client, arguments: Namespace, path: str, body: object = None) -> int:
-    route, routes = f"/{path.rpartition('/')[2]}/preview", client.call("GET", "/api/openapi.json")["paths"]
-    if not any(known.endswith(route) for known in routes):
-        raise Refused("nothing was changed: the running service is too old for --dry-run", "upgrade it")
     preview = client.call("POST", f"{path}/preview", body)
     if caution := preview.get("caution"):
         note(f"warning: {caution}")
@@ -104,10 +101,9 @@ def show_pools(pools: list[Any]) -> None:
         say(f"  Next connection: {pool['next']['address'] or 'refused'}, since {pool['next']['reason']}.")
         table([["SERVER", "STATE", "FOR", "CONNECTIONS", "NOTES"], *map(_server_row, pool["servers"])], "  ")
         for server in pool["servers"]:
-            # The first release has no notes.
-            for remark in server.get("notes", ()):
+            for remark in server["notes"]:
                 say(f"  {server['address']}: {remark}")
-        if pods := pool.get("pods"):
+        if pods := pool["pods"]:
             say(f"  pods: {pods['summary']}")
         for source in pool["sources"]:
             say(f"  {source['name']}: {source['detail']}")
@@ -116,8 +112,7 @@ def show_pools(pools: list[Any]) -> None:
         of_servers = [f"{s['address']}: {warning}" for s in pool["servers"] for warning in s["warnings"]]
         for warning in pool["warnings"] + of_servers:
             say(f"  warning: {warning}")
-    # The first release does not give its version.
-    if pools and "version" in pools[0]:
+    if pools:
         say(f"lbservice {pools[0]['version']}")
 
 
@@ -196,7 +191,7 @@ def drain(arguments: Namespace) -> int:
     client = Client.from_flags(arguments)
     path = server_path(client, arguments)
     body = {key: getattr(arguments, key) for key in ("timeout", "over", "reason", "force")}
-    if coverage := client.call("GET", path.partition("/servers/")[0]).get("drain_coverage"):
+    if coverage := client.call("GET", path.partition("/servers/")[0])["drain_coverage"]:
         note(coverage)
     if arguments.dry_run:
         return _rehearse(client, arguments, f"{path}/drain", body)

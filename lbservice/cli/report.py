@@ -42,7 +42,7 @@ def _gather(client: Client, arguments: Namespace) -> dict[str, Any]:
     return {
         "written": rfc3339(time.time()),
         "versions": {
-            "service": pools[0].get("version"),
+            "service": pools[0]["version"],
             "command": {name: version(name) for name in _PACKAGES}
             | {
                 "python": platform.python_version(),

@@ -1,7 +1,7 @@
 """Orders for every node, in one ConfigMap that every instance follows.
 
-Drains are its entries, one for each server and holder. Other orders are annotations, since the first release
-warns of any entry that it does not know.
+Drains are its entries, one for each server and holder. Other orders are annotations, since a node warns of
+any entry that is not a drain.
 
 Each order from a command has a stamp: the time in milliseconds, and always above the ConfigMap's last one. A
 node reports the latest stamp that it has heard, so that an old report can never pass for an answer.

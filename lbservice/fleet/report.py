@@ -21,7 +21,7 @@ LONGEST_REPORT = 65536
 MOST_SERVERS = 50
 MOST_WARNINGS = 10
 MOST_OUTAGES = 20
-# 2 added outages, and missing servers.
+# The commands of 0.3.0 believe a report's outages and missing servers only if it gives this format.
 FORMAT = 2
 # A node writes at least this often, give or take its jitter.
 HEARTBEAT = 300.0

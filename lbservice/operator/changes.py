@@ -188,8 +188,6 @@ class ForgetChange:
             review.effect = f"{address} is missing for no node. Those that keep it to fall back on drop it."
         if server and server.listing:
             review.cautions.append(f"these still list it, and keep it: {names(server.listing)}")
-        if server and server.unsure:
-            review.cautions.append(f"an older lbservice ignores this order: {names(server.unsure)}")
         if holds := fleet.orders.holds_on(address):
             review.cautions.append(f"it counts as drained until that is lifted, by {holders(holds.values())}")
         return review
@@ -231,9 +229,7 @@ class FailbackChange:
         if stuck:
             review.cautions.append(f"no good server to return to, so these stay as they are: {names(stuck)}")
         if others := progress_of(fleet).nodes(Standing.NOT_REPORTING):
-            review.cautions.append(
-                f"an older lbservice ignores a failback, and these do not report: {names(others)}"
-            )
+            review.cautions.append(f"cannot check that nodes with no report would move: {names(others)}")
         if fleet.orders.drained and not self.server:
             review.cautions.append(
                 f"no node returns to {', '.join(sorted(fleet.orders.drained))} while it is drained"

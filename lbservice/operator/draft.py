@@ -54,7 +54,7 @@ class Draft:
             self._annotations[key] = msgspec.json.encode(value).decode()
 
     def hold(self, order: DrainOrder) -> None:
-        """A server's first holder gets the key that earlier releases used, which scripts may know."""
+        """A server's first holder gets a key that is just its address, so that scripts can find the entry."""
         for key, held in self.fleet.orders.holds_on(order.server).items():
             if held.holder == order.holder:
                 del self.entries[key]

@@ -150,8 +150,8 @@ def _clock(moment: float) -> str:
 
 
 def witnesses(fleet: Fleet) -> list[Node]:
-    """An old report still tells the past. Those of 0.2.0 have none."""
-    return [node for node in fleet.nodes if node.report and node.report.format >= 2]
+    """The nodes that can tell of outages. A report that is out of date still tells the past."""
+    return [node for node in fleet.nodes if node.report]
 
 
 def _sightings(node: Node) -> Iterator[Sighting]:

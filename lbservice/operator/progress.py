@@ -166,7 +166,7 @@ def _verdict(node: Node, orders: Sequence[Order], due_stamp: int, until_good: bo
     if node.follows_other:
         return NodeProgress(Standing.NOT_REPORTING, f"follows the ConfigMap {node.follows_other}")
     if (report := node.report) is None:
-        return NodeProgress(Standing.NOT_REPORTING, "no lbservice, or an older one")
+        return NodeProgress(Standing.NOT_REPORTING, "no lbservice, or fleet is off")
     if node.current is None:
         return NodeProgress(Standing.SILENT, f"no report for more than {span(SILENT_AFTER)}")
     if report.heard < due_stamp:

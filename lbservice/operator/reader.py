@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
+from lbservice.base.documents import decode_as
 from lbservice.base.errors import BadInput, NotFound, Refused, Unavailable, UserError
-from lbservice.discovery.asker import decode_as
 from lbservice.discovery.kubernetes import ENDPOINTS, servers_in_endpoints
 from lbservice.fleet.orders import ConfigMap, OrderReader, Orders, object_path
 from lbservice.fleet.report import KEY, REPORTS, Report, parse_report

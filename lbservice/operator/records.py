@@ -126,7 +126,7 @@ def read_records(config_map: ConfigMap | None, orders: Orders) -> Records:
             problems[key] = (
                 f"the fleet annotation {quoted(key)} is not understood: {printable(str(error), 150)}"
             )
-    # The commands of 0.2.0 keep no history, so their orders are found by what they left.
+    # The history may lack an order that is in force: it was stored without one, or has been pushed out.
     left = filter(None, [*orders.drains.values(), orders.undrain, orders.failback])
     by_stamp = {order.stamp: log_of(order) for order in left if order.stamp} | {e.stamp: e for e in history}
     latest = tuple(by_stamp[stamp] for stamp in sorted(by_stamp)[-MOST_LOGGED:])

@@ -54,8 +54,6 @@ class ServerSummary:
     good: list[Node] = field(default_factory=list)
     failing: list[Node] = field(default_factory=list)
     missing: list[Node] = field(default_factory=list)
-    # Those of 0.2.0 for which it fails and has left the list. They cannot say whether it was replaced.
-    unsure: list[Node] = field(default_factory=list)
     # Of the whole fleet, from 0 to 1. A node that uses two servers gives each a half.
     share: float = 0.0
     # The nodes whose first choice it is.
@@ -73,7 +71,7 @@ class ServerSummary:
     def _down_for(self) -> list[Node]:
         """A default that fails, or a server that was replaced, is no trouble."""
         listed = {node.name for node in self.listing}
-        return [*(node for node in self.failing if node.name in listed), *self.missing] or self.unsure
+        return [*(node for node in self.failing if node.name in listed), *self.missing]
 
     @property
     def is_out(self) -> bool:
@@ -89,7 +87,7 @@ class ServerSummary:
 
     @property
     def word(self) -> str:
-        return "missing" if self.is_missing else "failing" if self.listing else "failing, and perhaps missing"
+        return "missing" if self.is_missing else "failing"
 
     @property
     def trouble(self) -> str:
@@ -97,12 +95,8 @@ class ServerSummary:
         if not self._down_for:
             return ""
         if self.is_missing:
-            # Nodes of 0.2.0 have no word for it, and see it only as failing.
-            down = {node.name: node for node in (*self.missing, *self.failing)}
-            return f"is missing for {who([*down.values()], self.knowing)}"
-        if self.listing:
-            return f"is failing for {who(self.failing or self.missing, self.knowing)}"
-        return "is failing and has left the list, and these nodes are too old to say whether it is missing"
+            return f"is missing for {who(self.missing, self.knowing)}"
+        return f"is failing for {who(self.failing or self.missing, self.knowing)}"
 
 
 def who(some: Sequence[Node], among: Sequence[Node]) -> str:
@@ -132,15 +126,12 @@ def summarize_servers(fleet: Fleet, everyone: bool = False) -> list[ServerSummar
     reporting, drained = fleet.everyone_reporting if everyone else fleet.reporting, fleet.orders.drained
     addresses = drained | {server.address for _, report in reporting for server in report.servers}
     summaries = {address: ServerSummary(address, address in drained) for address in addresses}
-    can_tell = any(report.format >= 2 for _, report in reporting)
     for node, report in reporting:
         used = sum(server.used for server in report.servers)
         for server in report.servers:
             summary = summaries[server.address]
             _count(summary, node, report, server)
             summary.share += server.used and 1 / used / len(reporting)
-            if server.failing and report.discovers and not (server.listed or can_tell):
-                summary.unsure.append(node)
     for summary in summaries.values():
         if absent := len(reporting) - len(summary.knowing):
             summary.views[ServerView.ABSENT] = absent

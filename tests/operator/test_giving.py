@@ -131,8 +131,6 @@ DROPPED = ServerReport(C, "STANDBY", listed=False, failing=True)
     [
         (three(*seeing(2, failing(C))), "failing"),
         (three(*seeing(3, missing(C))), "missing"),
-        (fleet_of(*seeing(1, missing(C)), *seeing(2, DROPPED, format=1, discovers=True)), "missing"),
-        (three(*seeing(3, DROPPED, format=1, discovers=True)), "failing, and perhaps missing"),
         (fleet_of(node("n"), unselected=seeing(2, failing(C))), "failing"),
     ],
 )

@@ -8,10 +8,11 @@ import msgspec
 from lbservice.fleet.describe import past_of
 from lbservice.fleet.report import MOST_OUTAGES, OutageReport, parse_report
 from lbservice.operator.incidents import fleet_incidents, incident_document
+from lbservice.operator.nodes import Node
 from lbservice.operator.records import Logged, Records
 from lbservice.operator.timeline import timeline
 from lbservice.reporting.snapshot import OutageSnapshot
-from tests.support.fleet import A, B, fleet_of, node, report, witness
+from tests.support.fleet import A, B, fleet_of, report, witness
 
 NOW = 86400.0
 
@@ -69,8 +70,8 @@ def test_an_outage_is_said_to_go_on_only_while_a_node_still_sees_it():
     assert told(replace(watching, ready=False))[0][0].endswith("there is no word since.")
 
 
-def test_a_node_of_an_earlier_release_is_not_taken_to_have_seen_nothing():
-    fleet = fleet_of(witness("n", NOW, [seen(100, 120)]), node("old", format=1), now=NOW)
+def test_a_node_with_no_report_is_not_taken_to_have_seen_nothing():
+    fleet = fleet_of(witness("n", NOW, [seen(100, 120)]), Node("bare"), now=NOW)
     assert "for every node that reports outages" in fleet_incidents(fleet)[0].sentences[0]
     assert timeline(fleet, 8).unheard == 1
 

@@ -54,7 +54,7 @@ def test_nodes_that_differ_are_grouped_with_the_gravest_first():
     assert [([n.name for n in odd.nodes], odd.ways[0]) for odd in found] == [
         (["cut-off"], "has no good server"),
         (["x", "y"], "runs 9"),
-        (["old"], "not reporting: no lbservice, or an older one"),
+        (["old"], "not reporting: no lbservice, or fleet is off"),
     ]
     assert summary.common_warnings(fleet) == {"shared": 6}
 

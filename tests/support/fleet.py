@@ -48,7 +48,7 @@ def report(*servers, **fields):
     servers = servers or (good(A, 1), good(B), good(C))
     status = "ok" if all(s.good for s in servers) else "degraded" if any(s.good for s in servers) else "down"
     return Report(
-        **{"version": "0.1.0", "follows": DEFAULT_FLEET, "heard": 0, "status": status, "format": FORMAT}
+        **{"version": "0.3.0", "follows": DEFAULT_FLEET, "heard": 0, "status": status, "format": FORMAT}
         | fields,
         servers=servers,
     )
@@ -162,10 +162,11 @@ class RealFleet:
     def remove_node(self, name):
         self.call("DELETE", f"/api/v1/nodes/{name}")
 
-    def member(self, name, labels=None, env=None, group=0, **pool):
-        """Launched, and perhaps not up yet."""
+    def member(self, name, labels=None, env=None, group=0, user=None, **pool):
+        """Launched, and perhaps not up yet. With ``user``, its credentials are for a node of that name."""
         self.add_node(name, labels=labels)
-        kubeconfig = self.cluster.kubeconfig(f"{name}.conf", self.entry, self.pems[name])
+        pem = self.cluster.pki.issue_raw(f"system:node:{user}", "system:nodes") if user else self.pems[name]
+        kubeconfig = self.cluster.kubeconfig(f"{name}.conf", self.entry, pem)
         member = Member(
             self.cluster.folder / name, name, {"kubeconfig": kubeconfig, "fleet": True} | pool, env, group
         )

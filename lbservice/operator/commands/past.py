@@ -60,10 +60,12 @@ def incidents(arguments: Namespace) -> int:
     require_reports(fleet)
     telling = {node.name for node in witnesses(fleet)}
     if not telling:
-        raise Refused("no node reports its outages; that takes fleet = true, and a release after 0.2.0")
+        raise Refused("no node reports its outages; that takes fleet = true")
     current = {node.name for node in progress_of(fleet).nodes(Standing.DONE)}
     if unheard := [node for node in fleet.nodes if node.name not in telling & current]:
-        note(f"warning: this may lack what these saw, since they are silent or too old: {names(unheard)}")
+        note(
+            f"warning: this may lack what these saw, since they are silent or do not report: {names(unheard)}"
+        )
     found, older = _page(arguments, fleet_incidents(fleet), lambda incident: (incident.began, incident.ended))
     if arguments.json:
         answer = {"incidents": list(map(incident_document, found)), "next": older}
