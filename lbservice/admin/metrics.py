@@ -13,7 +13,7 @@ from lbservice.proxy.stats import DIAL_BUCKETS
 from lbservice.registry.states import State, Status
 from lbservice.reporting.build import VERSION
 from lbservice.reporting.reader import ServiceReader
-from lbservice.reporting.snapshot import PoolCounters, PoolSnapshot
+from lbservice.reporting.snapshot import PoolCounters, PoolSnapshot, RollState
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _LONG_FAMILY = 100
@@ -37,6 +37,7 @@ FAMILIES: dict[str, tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], l
     "demotions": (_C, [*_SERVER, "reason"], "Times that the server went behind the other good ones."),
     "rescued_connections": (_C, [*_SERVER, "race"], "New connections that a race saved from the server."),
     "stampede_guard": (_G, _POOL, "1 while the stampede guard is on."),
+    "roll_stopped": (_G, _POOL, "1 while the fleet has a roll that stopped, or whose process was killed."),
     "checks": (_C, [*_SERVER, "result"], "Checks that counted."),
     "transitions": (_C, [*_SERVER, "to"], "Changes of state."),
     "closed_connections": (_C, [*_SERVER, "reason"], "Connections that lbservice closed."),
@@ -86,6 +87,7 @@ def _pool_samples(pool: PoolSnapshot, counters: PoolCounters) -> Iterator[Sample
         ):
             yield from ((family, [*labels, label], count) for label, count in counted.items())
     yield "stampede_guard", [name], pool.stampede_guard_until is not None
+    yield "roll_stopped", [name], pool.roll is RollState.STOPPED
     if pool.pods:
         yield "pods_accepted_connections", [name], pool.pods.accepted
         yield "pods_diverting", [name], pool.pods.is_live

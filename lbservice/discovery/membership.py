@@ -19,6 +19,8 @@ REMOVAL_DELAY = 3.0
 KEEP_DROPPED = 16
 
 SETTINGS, API = "settings", "the API"
+# The kubeconfig or the settings go on naming a default that was forgotten, so the store must overrule them.
+_FORGOTTEN_DEFAULT = "forgotten default"
 
 
 class SavedValues(Protocol):
@@ -104,6 +106,8 @@ class Membership:
         self.listed: list[Address] = []
         self.default: Address | None = None
         self._default_origin = SETTINGS
+        # The default, if its last check passed.
+        self._working_default: Address | None = None
 
     def stop(self) -> None:
         self._alarm.clear()
@@ -226,21 +230,41 @@ class Membership:
         self._revise(list(dict.fromkeys([*self.listed, *found])), found)
 
     def note_check(self, address: Address, passed: bool, failing: bool) -> None:
+        if address == self.default:
+            self._working_default = address if passed else None
         if self.absences.note_check(address, passed, failing, lambda: address in self.known):
             # One review for all the servers that fail together.
             self._alarm.set(0)
 
+    def can_forget(self, address: Address) -> bool:
+        """It is true of a server that has been forgotten too, so that a script can be run twice."""
+        is_default = self._is_dead_default(address) or str(address) == self._forgotten_default
+        return is_default or self.absences.was_dropped(address)
+
     def forget(self, address: Address, actor: str) -> bool:
-        """Stops awaiting a dropped server, and keeping it if it fails. Returns whether that was a change."""
-        before = self.absences.awaited, self.kept
+        """Stops awaiting a dropped server. If it fails, it also ceases to be a standby or the default.
+
+        Returns whether that was a change.
+        """
+        before = self.absences.awaited, self.kept, self.default
         self.absences.forget(address, actor)
         if self.absences.is_failing(address):
             self._dropped.pop(address, None)
-        if before == (self.absences.awaited, self.kept):
+        if self._is_dead_default(address):
+            self._saved.save_soon(self._pool, _FORGOTTEN_DEFAULT, str(address))
+            self._choose_default()
+        if before == (self.absences.awaited, self.kept, self.default):
             return False
         self._announce("an operator's order", actor)
         self._revise(self.listed)
         return True
+
+    def _is_dead_default(self, address: Address) -> bool:
+        return address == self.default and address not in self.listed and address != self._working_default
+
+    @property
+    def _forgotten_default(self) -> str | None:
+        return self._saved.saved(self._pool, _FORGOTTEN_DEFAULT) or None
 
     def _expire(self) -> None:
         now = self._clock.seconds()
@@ -273,6 +297,11 @@ class Membership:
             self._announce(self._owner)
 
     def _announce(self, why: str, actor: str | None = None) -> None:
+        forgotten = self._forgotten_default
+        if forgotten and parse_address(forgotten) in (*self.listed, self.default):
+            # It is back in the list, or an operator has made it the default again.
+            self._saved.save_soon(self._pool, _FORGOTTEN_DEFAULT, None)
+            self._choose_default()
         self._announced_absences = self.absences.awaited
         self._on_change(why, actor)
 
@@ -299,7 +328,7 @@ class Membership:
             text, self._default_origin = self._seed.default and str(self._seed.default), SETTINGS
         else:
             text, self._default_origin = self._saved.saved(self._pool, f"{source} default"), source
-        self.default = parse_address(text) if text else None
+        self.default = parse_address(text) if text and text != self._forgotten_default else None
 
 
 def names_only_us(pool: PoolSettings, server: Address) -> BadInput:

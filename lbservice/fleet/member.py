@@ -25,10 +25,11 @@ from lbservice.fleet.mailbox import Mailbox
 from lbservice.fleet.orders import DrainOrder, FailbackOrder, OrderReader, Orders, actor_name, parse_order
 from lbservice.fleet.report import MOST_OUTAGES, FailbackReport, Report, Step
 from lbservice.fleet.reporter import Reporter
+from lbservice.fleet.roll import RollWatch
 from lbservice.fleet.source import FleetSource
 from lbservice.registry.registry import Registry
 from lbservice.registry.server import Drain
-from lbservice.reporting.snapshot import IncidentSnapshot, PoolSnapshot
+from lbservice.reporting.snapshot import IncidentSnapshot, PoolSnapshot, RollState
 from lbservice.store.records import dump_drains
 from lbservice.store.store import Store
 
@@ -83,6 +84,13 @@ class FleetMember:
         self._failback: FailbackRun | None = None
         # When each drain was lifted, until its server passes a check: it may have just been stopped.
         self._lifted_at: dict[Address, float] = {}
+        self._roll = RollWatch()
+
+    @property
+    def roll_state(self) -> RollState | None:
+        if self.source is None:
+            return None
+        return self._roll.state(self._context.clock.seconds(), can_hear=not self.source.health.failing)
 
     def configure(self, pool: PoolSettings, credentials: Credentials) -> None:
         self._pool = pool
@@ -122,6 +130,7 @@ class FleetMember:
 
     def _obey(self, orders: Orders) -> None:
         assert self._config_map and self._reporter
+        self._roll.hear(orders.roll, self._context.clock.seconds())
         memory = self._memory
         # With no memory of the ConfigMap, this node is newer than its orders, which may be months old.
         newest = max(memory.newest, memory.failback.stamp if memory.failback else 0) if memory else math.inf

@@ -8,6 +8,7 @@ node reports the latest stamp that it has heard, so that an old report can never
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, TypeVar
@@ -22,6 +23,7 @@ from lbservice.base.text import quoted
 from lbservice.config import values
 from lbservice.config.fields import Fields
 from lbservice.fleet.report import Stamp
+from lbservice.fleet.roll import ROLL, RollPulse
 
 T = TypeVar("T")
 
@@ -32,7 +34,6 @@ FORGET = "lbservice/forget"
 # Set by deploy/fleet-rbac.yaml, to tell the nodes that they may report now.
 REPORTING = "lbservice/reporting"
 
-_DRAIN_KEYS = ["server", "timeout", "over", "reason", "by", "stamp", "holder", "deadline"]
 _MOST_PROBLEMS = 10
 
 
@@ -61,6 +62,10 @@ class DrainOrder:
     holder: str = ""
     # For operators only, in a stamp's units: when the closings end, counting its earlier drains.
     deadline: int = 0
+    # For operators only: it was given with force, or in spite of a guard.
+    forced: bool = False
+    # A connection that is never quiet is not closed, but left to the server's own graceful shutdown.
+    leave_busy: bool = False
 
 
 class UndrainOrder(Struct, frozen=True, omit_defaults=True):
@@ -101,6 +106,8 @@ class Orders:
     problems: tuple[str, ...] = ()
     expects_reports: bool = False
     exists: bool = False
+    # Left out of comparisons, so that a roll's beat is no new order for every node to answer.
+    roll: RollPulse | None = field(default=None, compare=False)
 
     @property
     def drained(self) -> set[str]:
@@ -128,7 +135,7 @@ def parse_order(entry: object, key: str = "") -> DrainOrder:
     if not text.startswith("{"):
         return DrainOrder(values.address(text), holder=key)
     # Instances of different versions follow the same map.
-    fields = Fields(parse_json(text, "it"), _DRAIN_KEYS, foreign=True)
+    fields = Fields(parse_json(text, "it"), DrainOrder.__match_args__, foreign=True)
     by, stamp = fields.get("by", values.reason, ""), partial(decode_as, kind=Stamp)
     return DrainOrder(
         fields.need("server", values.address),
@@ -139,6 +146,8 @@ def parse_order(entry: object, key: str = "") -> DrainOrder:
         fields.get("stamp", stamp, 0),
         fields.get("holder", values.reason, by or key),
         fields.get("deadline", stamp, 0),
+        fields.get("forced", values.boolean, False),
+        fields.get("leave_busy", values.boolean, False),
     )
 
 
@@ -182,7 +191,15 @@ class OrderReader:
             problems=tuple(problems[:_MOST_PROBLEMS]),
             expects_reports=REPORTING in annotations,
             exists=config_map is not None,
+            roll=_pulse(annotations.get(ROLL, "")),
         )
+
+
+def _pulse(record: str) -> RollPulse | None:
+    """None if there is no record. One that is spoilt is for the operators' commands to complain of."""
+    with suppress(BadInput):
+        return decode_as(parse_json(record, "it"), RollPulse)
+    return None
 
 
 def _checked(order: Annotation) -> Annotation:

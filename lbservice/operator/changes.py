@@ -20,11 +20,17 @@ from lbservice.fleet.orders import (
 )
 from lbservice.fleet.report import Report
 from lbservice.operator.draft import Draft
-from lbservice.operator.guards import Review, check_budget, check_endpoints, check_reports
+from lbservice.operator.guards import (
+    Review,
+    check_budget,
+    check_budget_can_be_counted,
+    check_endpoints,
+    check_reports,
+)
 from lbservice.operator.nodes import Fleet, Node, names
 from lbservice.operator.progress import Standing, deadline_of, progress_of
 from lbservice.operator.records import log_of
-from lbservice.operator.servers import known_servers, summarize_servers
+from lbservice.operator.servers import known_servers, summarize_servers, unavailable
 
 USUAL_TIMEOUT = PoolSettings("").drain_timeout
 # More nodes than this, reconnecting together, are worth a word.
@@ -48,6 +54,8 @@ class DrainChange:
     reason: str = ""
     holder: str = ""
     max_unavailable: int | None = None
+    forced: bool = False
+    leave_busy: bool = False
 
     @property
     def asked(self) -> float:
@@ -65,7 +73,9 @@ class DrainChange:
         over = self.over and min(self.over, timeout)
         reason = self.reason or next((order.reason for order in holds if order.holder == self.holder), "")
         deadline = round(1000 * min(fleet.now + self.asked, deadline_of(fleet, self.server) or math.inf))
-        order = DrainOrder(self.server, timeout, over, reason, by, stamp, self.holder, deadline)
+        order = DrainOrder(
+            self.server, timeout, over, reason, by, stamp, self.holder, deadline, self.forced, self.leave_busy
+        )
         draft.hold(order)
         draft.log(log_of(order))
         return order
@@ -76,7 +86,7 @@ class DrainChange:
                 f"{exact_span(self.over)} is longer than the deadline, {exact_span(self.asked)}"
             )
         address, review = str(self.server), Review(self._effect(fleet))
-        check_budget(fleet, address, self.max_unavailable, review)
+        self._check_budget(fleet, review)
         holds = fleet.orders.holds_on(address).values()
         # Draining it again takes no further server away.
         if not holds:
@@ -87,6 +97,11 @@ class DrainChange:
         if self.time_left(fleet) < self.asked:
             review.cautions.append(f"{address} is drained already, and keeps its earlier deadline")
         return review
+
+    def _check_budget(self, fleet: Fleet, review: Review) -> None:
+        check_budget(fleet, str(self.server), self.max_unavailable, unavailable(fleet), review)
+        if self.max_unavailable:
+            check_budget_can_be_counted(fleet, review)
 
     def _effect(self, fleet: Fleet) -> str:
         when = f"within {exact_span(left)}" if (left := self.time_left(fleet)) else "now"
@@ -104,13 +119,12 @@ class UndrainChange:
     server: Address
     # With none, every holder's drain is lifted.
     holder: str | None = None
-    # The same, if this holder has none.
-    or_all: bool = False
+    # The person who asks, for whom it is a risk to lift a drain in another name, or a roll's.
+    by: str | None = None
 
     def _lifted(self, fleet: Fleet) -> dict[str, DrainOrder]:
         holds = fleet.orders.holds_on(self.server)
-        own = {key: order for key, order in holds.items() if order.holder == self.holder}
-        return holds if self.holder is None or (self.or_all and not own) else own
+        return {key: order for key, order in holds.items() if self.holder in (None, order.holder)}
 
     def staying(self, fleet: Fleet) -> list[DrainOrder]:
         lifted = self._lifted(fleet)
@@ -146,8 +160,11 @@ class UndrainChange:
             if fleet.everyone_reporting and not (fleet.orders.problems or _is_known(fleet, address)):
                 raise NotFound(f"{address} is not drained, and no node knows it; drains in force: {drained}")
             review.cautions.append(f"{address} was not drained fleet-wide; drains in force: {drained}")
-        if others := [order for order in lifted if order.holder != self.holder]:
+        if others := [order for order in lifted if order.holder != (self.by or self.holder)]:
             review.risks.append(f"this lifts the drain held by {holders(others)}")
+        roll = fleet.records.roll
+        if self.by and roll and roll.server == address and any(o.holder == roll.holder for o in lifted):
+            review.risks.append(f"a roll by {roll.by} may be restarting {address}: {roll.story(fleet.now)}")
         if failing := [n for n, report in fleet.reporting if (s := report.server(address)) and s.failing]:
             review.cautions.append(f"{address} is failing for {names(failing, 3)}")
         return review
@@ -185,7 +202,7 @@ class ForgetChange:
             f"{address} ceases to be missing for {plural(count, 'node')}, and no budget counts it."
         )
         if not count:
-            review.effect = f"{address} is missing for no node. Those that keep it to fall back on drop it."
+            review.effect = f"{address} is missing for no node. If it fails, none will fall back on it."
         if server and server.listing:
             review.cautions.append(f"these still list it, and keep it: {names(server.listing)}")
         if holds := fleet.orders.holds_on(address):
@@ -233,6 +250,10 @@ class FailbackChange:
         if fleet.orders.drained and not self.server:
             review.cautions.append(
                 f"no node returns to {', '.join(sorted(fleet.orders.drained))} while it is drained"
+            )
+        if (roll := fleet.records.roll) and roll.server and roll.is_running(fleet.now):
+            review.risks.append(
+                f"a roll by {roll.by} is running, and may restart the servers that nodes move to"
             )
         if len(moving) > _A_CROWD and not self.over:
             review.cautions.append("they all reconnect at once, unless the closings are spread")

@@ -86,6 +86,7 @@ def _drain(fleet: Fleet, order: DrainOrder, servers: list[ServerSummary]) -> dic
         "reason": order.reason,
         "by": order.by,
         "holder": order.holder,
+        "forced": order.forced,
         "deadline": deadline and rfc3339(deadline),
         "state": summary.drain_state(fleet, order, servers).word,
         "maybe_connected": [node.name for _, nodes in maybe_connected(fleet, order) for node in nodes],

@@ -62,9 +62,10 @@ class Draft:
         while key in self.entries:
             key = f"{_plain_key(order.server)[-240:]}.{zlib.crc32(f'{key} {order.holder}'.encode()):08x}"
         fields = asdict(order) | {"server": str(order.server)}
-        self.entries[key] = json.dumps(
-            {name: value for name, value in fields.items() if value not in (None, "")}
-        )
+        given = {
+            name: value for name, value in fields.items() if value not in (None, "") and value is not False
+        }
+        self.entries[key] = json.dumps(given)
 
     def lift_spoilt(self, server: object) -> bool:
         """Nodes go on obeying an entry that an edit spoilt. Only its key still tells what it was for."""

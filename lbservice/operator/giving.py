@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from lbservice.base.errors import Refused, UserError
@@ -57,6 +57,8 @@ def enter(draft: Draft, change: Change, by: str, accepts: Callable[[Review], boo
     found = review(change, draft.fleet)
     if not accepts(found):
         raise Objected("; ".join(found.objections or found.risks))
+    if isinstance(change, DrainChange) and found.objections:
+        change = replace(change, forced=True)
     return Given(change.enter(draft, by), found, draft.entries, draft.fleet)
 
 

@@ -1,17 +1,18 @@
 """Whether a server can be spared."""
 
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from lbservice.base.errors import Refused
 from lbservice.base.text import plural
 from lbservice.operator.nodes import Fleet, names
 from lbservice.operator.progress import Standing, progress_of
-from lbservice.operator.servers import known_servers, summarize_servers, unavailable
+from lbservice.operator.servers import known_servers, pool_members, summarize_servers
 
 
 class OverBudget(Refused):
-    """Force does not override it."""
+    """A change would exceed a budget that the operator set. Force does not override that."""
 
 
 @dataclass(slots=True)
@@ -34,17 +35,29 @@ class Review:
         return f"{zlib.crc32(repr(agreed).encode()):08x}" if agreed else ""
 
 
-def check_budget(fleet: Fleet, address: str, most: int | None, review: Review) -> None:
-    others = {other: why for other, why in unavailable(fleet).items() if other != address}
-    count = len(others) + 1
+def usual_budget(fleet: Fleet) -> int:
+    """As many servers as a quorum can spare: one of three, two of five, and never less than one."""
+    return max((len(pool_members(fleet)) - 1) // 2, 1)
+
+
+def check_budget(
+    fleet: Fleet, address: str, most: int | None, out: Mapping[str, str], review: Review
+) -> None:
+    """``out`` has the servers that are unavailable, and why. Force overrides only the usual budget."""
+    others = {other: why for other, why in out.items() if other != address}
+    count, budget = len(others) + 1, most or usual_budget(fleet)
     story = f"{plural(count, 'server')} would be unavailable: "
     story += ", ".join([address, *(f"{other} ({why})" for other, why in others.items())])
-    if most is None:
-        if others and address not in fleet.orders.drained:
-            review.risks.append(f"{story}; stacked etcd may lose its quorum")
-    elif count > most:
+    if count > budget and most:
         raise OverBudget(f"the budget is {most}, and {story}")
-    elif blind := fleet.outdated or fleet.why_no_reports:
+    if count > budget:
+        review.objections.append(f"the budget is {budget}, and {story}; stacked etcd may lose its quorum")
+    elif others and not most:
+        review.cautions.append(story)
+
+
+def check_budget_can_be_counted(fleet: Fleet, review: Review) -> None:
+    if blind := fleet.outdated or fleet.why_no_reports:
         review.objections.append(f"cannot count failing or missing servers for the budget: {blind}")
 
 

@@ -30,6 +30,12 @@ class Node:
     follows_other: str = ""
     # When its report was written, by the API server's clock.
     written: float = 0.0
+    is_control_plane: bool = False
+
+    @property
+    def is_bare_control_plane(self) -> bool:
+        """A control-plane node's kubelet talks to its own API server, so it is usual to run no lbservice."""
+        return self.is_control_plane and not (self.report or self.bad_report or self.follows_other)
 
     @property
     def short_name(self) -> str:

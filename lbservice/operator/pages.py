@@ -55,7 +55,7 @@ def _read_change(action: str, address: str | None, form: dict[str, str], operato
         return ForgetChange(server)
     holder = fields.get("holder", values.reason, "")
     if action == "undrain":
-        return UndrainChange(server, holder or operator, or_all=not holder)
+        return UndrainChange(server, holder or operator, by=operator)
     timeout, reason = fields.get("timeout", values.duration, None), fields.get("reason", values.reason, "")
     return DrainChange(server, timeout, over, reason, holder or operator)
 

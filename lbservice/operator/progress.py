@@ -137,6 +137,7 @@ def story_of(order: Order, now: float) -> str:
     parts[0] += f" by {order.by}" if order.by else ""
     if isinstance(order, DrainOrder):
         parts += [f"reason: {order.reason}"] if order.reason else []
+        parts += ["forced"] if order.forced else []
     elif isinstance(order, FailbackOrder) and order.over:
         parts.append(f"spread over {span(order.over)}")
     return "; ".join(parts)

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
+from lbservice.base.address import parse_address
 from lbservice.base.documents import decode_as
 from lbservice.base.errors import BadInput, NotFound, Refused, Unavailable, UserError
 from lbservice.discovery.kubernetes import ENDPOINTS, servers_in_endpoints
@@ -17,10 +18,10 @@ from lbservice.fleet.report import KEY, REPORTS, Report, parse_report
 from lbservice.operator.client import ApiClient, ApiRefused, decode
 from lbservice.operator.mirror import Mirror, keep_doing
 from lbservice.operator.nodes import Fleet, Node, Tolerance
+from lbservice.operator.objects import NODES, NodeObject, read_node
 from lbservice.operator.records import Records, read_records
 from lbservice.operator.servers import summarize_servers
 
-_ZONE = "topology.kubernetes.io/zone"
 # The orders are polled each second. A server that hangs gives no error for much longer than this.
 _OUT_OF_TOUCH = 4.0
 _MOST_DETOURS = 9
@@ -31,23 +32,12 @@ class _Write(Struct):
 
 
 class _Metadata(Struct, rename="camel"):
-    labels: dict[str, str] = {}
     creation_timestamp: datetime | None = None
     managed_fields: list[_Write] = []
 
 
-class _Condition(Struct):
-    type: str = ""
-    status: str = ""
-
-
-class _NodeStatus(Struct):
-    conditions: list[_Condition] = []
-
-
 class _Object(Struct):
     metadata: _Metadata
-    status: _NodeStatus | None = None
     data: dict[str, str] = {}
 
 
@@ -57,13 +47,6 @@ class _Filed:
     problem: str
     # By the API server's clock, so that a node's own need not be right.
     written: float
-
-
-def _read_node(raw: Raw) -> tuple[bool, str]:
-    node = decode(raw, _Object)
-    conditions = node.status.conditions if node.status else []
-    is_ready = any(condition.type == "Ready" and condition.status == "True" for condition in conditions)
-    return is_ready, node.metadata.labels.get(_ZONE, "")
 
 
 def _read_report(raw: Raw) -> _Filed:
@@ -96,7 +79,7 @@ class FleetReader:
         self.client = client
         self.config_map = config_map
         self.selector = selector
-        self._nodes = Mirror(client, "/api/v1/nodes", {"labelSelector": selector or ""}, _read_node)
+        self._nodes = Mirror(client, NODES, {"labelSelector": selector or ""}, read_node)
         self._reports = Mirror(client, REPORTS, {}, _read_report)
         self._orders = Orders(), Records()
         self._is_following = False
@@ -197,14 +180,20 @@ class FleetReader:
         if nodes is None or reports is None:
             return replace(fleet, unreadable=error)
 
+        server_hosts = {parse_address(server).host for server in servers}
+
         def node(name: str) -> Node:
-            is_ready, zone = nodes.get(name, (True, ""))
+            found = nodes.get(name, NodeObject(name))
+            is_control_plane = found.has_control_plane_role or not server_hosts.isdisjoint(found.addresses)
+            bare = Node(name, found.ready, found.zone, is_control_plane=is_control_plane)
             if (filed := reports.get(name)) is None:
-                return Node(name, is_ready, zone)
+                return bare
             if filed.report and filed.report.follows != self.config_map:
-                return Node(name, is_ready, zone, follows_other=filed.report.follows)
+                return replace(bare, follows_other=filed.report.follows)
             age = max(now - filed.written, 0)
-            return Node(name, is_ready, zone, filed.report, age, filed.problem, written=filed.written)
+            return replace(
+                bare, report=filed.report, age=age, bad_report=filed.problem, written=filed.written
+            )
 
         others = reports.keys() - nodes.keys() if self.selector else set()
         return replace(

@@ -1,6 +1,6 @@
 """What operators keep for each other in the fleet's ConfigMap: past orders, and a roll's progress.
 
-Releases share these formats, and nodes read neither.
+Releases share these formats. Nodes read only a roll's pulse.
 """
 
 from dataclasses import dataclass
@@ -13,16 +13,13 @@ from msgspec import Meta, Struct
 from lbservice.base.text import exact_span, printable, quoted, span
 from lbservice.fleet.orders import ConfigMap, DrainOrder, FailbackOrder, ForgetOrder, Order, Orders
 from lbservice.fleet.report import Count, Stamp
+from lbservice.fleet.roll import ROLL, ROLL_LAPSE, RollPulse
 
 HISTORY = "lbservice/history"
-ROLL = "lbservice/roll"
 KINDS = ("drain", "undrain", "failback", "forget", "roll")
 MOST_LOGGED = 100
 # Every node is sent the whole ConfigMap at each change, and Kubernetes allows annotations 256 KiB.
 _LONGEST_DETAIL = 200
-# A roll that runs says so this often. One that has not for the longer time is taken to be dead.
-ROLL_BEAT = 10.0
-ROLL_LAPSE = 40.0
 
 
 class Logged(Struct, frozen=True, omit_defaults=True):
@@ -43,6 +40,7 @@ def log_of(order: Order, detail: str = "") -> Logged:
         parts = [
             f"for {order.holder}" if order.holder != order.by else "",
             "" if order.timeout is None else f"timeout {exact_span(order.timeout)}",
+            "forced" if order.forced else "",
             detail,
             order.reason and f"reason: {order.reason}",
         ]
@@ -69,7 +67,7 @@ _DOINGS = {
 }
 
 
-class Roll(Struct, frozen=True, omit_defaults=True):
+class Roll(RollPulse, frozen=True, omit_defaults=True):
     """The command is not kept here, since it may hold a secret and every node can read this."""
 
     began: Stamp
@@ -79,9 +77,7 @@ class Roll(Struct, frozen=True, omit_defaults=True):
     # How many of them are finished, and the step that the next has reached.
     done: Count = 0
     step: RollStep = RollStep.DRAIN
-    # The process that runs it, and when that last said so. A roll that has stopped has neither, and says why.
-    runner: str = ""
-    beat: Stamp = 0
+    # Why it stopped.
     stopped: str = ""
 
     @property

@@ -12,12 +12,13 @@ from msgspec.structs import replace
 
 from lbservice.base.errors import NotFound, Refused, UserError
 from lbservice.base.text import plural, span
+from lbservice.fleet.roll import ROLL, ROLL_BEAT, ROLL_LAPSE
 from lbservice.operator.changes import UndrainChange
 from lbservice.operator.draft import Draft
 from lbservice.operator.giving import edit
 from lbservice.operator.nodes import Fleet
 from lbservice.operator.reader import FleetReader
-from lbservice.operator.records import ROLL, ROLL_BEAT, ROLL_LAPSE, Roll, logged
+from lbservice.operator.records import Roll, logged
 from lbservice.operator.servers import find_server, in_numeric_order, known_servers, summarize_servers
 
 T = TypeVar("T")

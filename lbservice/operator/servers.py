@@ -176,6 +176,17 @@ def unavailable(fleet: Fleet) -> dict[str, str]:
     return found
 
 
+def listed_servers(fleet: Fleet) -> list[str]:
+    """Those that the nodes list or, if no node reports, those in the cluster's Endpoints."""
+    listed = [s.address for s in summarize_servers(fleet, everyone=True) if s.listing and not s.only_node]
+    return listed or sorted(fleet.api_servers, key=in_numeric_order)
+
+
+def pool_members(fleet: Fleet) -> set[str]:
+    """The servers that the pool should have. One that is drained or missing may be listed by nobody."""
+    return {*listed_servers(fleet), *unavailable(fleet)}
+
+
 def known_servers(fleet: Fleet) -> list[str]:
     return [server.address for server in summarize_servers(fleet, everyone=True) if server.knowing]
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from lbservice.base.text import plural, rfc3339, span
 from lbservice.fleet.orders import DrainOrder, Order
 from lbservice.fleet.report import Report, Step
+from lbservice.operator.guards import usual_budget
 from lbservice.operator.nodes import TIME_TO_ANSWER, Fleet, Node, names
 from lbservice.operator.progress import (
     Standing,
@@ -130,7 +131,7 @@ def freshness(fleet: Fleet) -> str:
 
 @dataclass(frozen=True, slots=True)
 class DrainState:
-    """``word`` is draining, unconfirmed, empty (but another server is out too), down or safe to restart."""
+    """``word`` is draining, unconfirmed, empty (but too many others are out), down or safe to restart."""
 
     word: str
     sentence: str
@@ -149,7 +150,8 @@ def drain_state(fleet: Fleet, order: DrainOrder, servers: list[ServerSummary]) -
         return DrainState(
             "unconfirmed", f"{address} is drained, but {named(doubts, 3)} may still be connected."
         )
-    if others := [other for other in unavailable(fleet) if other != address]:
+    others = [other for other in unavailable(fleet) if other != address]
+    if len(others) >= usual_budget(fleet):
         risk = f"with {', '.join(others[:_MOST_TOLD])} unavailable too, a restart may cost etcd its quorum"
         return DrainState("empty", f"{address} is empty, but {risk}.")
     return DrainState("safe to restart", f"{address} is drained, and safe to restart.")
@@ -199,6 +201,9 @@ def condition(fleet: Fleet, servers: list[ServerSummary]) -> FleetCondition:
         )
     count = len(reporting)
     who = f"all {count:,} nodes" if count == len(fleet.nodes) > 1 else f"the {plural(count, 'ready node')}"
+    if bare := [node for node in fleet.nodes if node.is_bare_control_plane]:
+        who = f"the {plural(count, 'reporting node')}"
+        left_out.append(f"These control-plane nodes do not report: {names(bare, 3)}.")
     return FleetCondition("ok", [f"Every server is good for {who}."], left_out)
 
 
@@ -221,6 +226,6 @@ def _lesser_troubles(fleet: Fleet, servers: list[ServerSummary]) -> list[str]:
     progress = progress_of(fleet, *_overdue(fleet))
     if silent := progress.nodes(Standing.SILENT):
         troubles.append(f"No word from {names(silent, 3)}.")
-    if unheard := progress.nodes(Standing.NOT_REPORTING):
+    if unheard := [node for node in progress.nodes(Standing.NOT_REPORTING) if not node.is_bare_control_plane]:
         troubles.append(f"No report from {names(unheard, 3)}.")
     return troubles

@@ -39,6 +39,7 @@ class PoolSetup:
     pods: Callable[[], PodsSnapshot | None] = lambda: None
     # How many of a server's connections the kernel carries.
     flows_on: Callable[[Address], int] = lambda server: 0
+    roll: frozen.RollState | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +92,7 @@ class PoolReader:
             servers=tuple(self._server(address, now, offset, setup.flows_on) for address in shown),
             strict=registry.rules.strict,
             pods=pods,
+            roll=setup.roll,
             drain_coverage=drain_coverage(pods, discovery.type == "kubernetes"),
             stampede_guard_until=Time(registry.guard.until + offset) if registry.guard.is_on else None,
         )

@@ -177,6 +177,13 @@ class IncidentSnapshot(Struct, frozen=True):
     of_pods: PodCounts = PodCounts()
 
 
+class RollState(StrEnum):
+    """A roll has stopped if it said so, or if its process has given no sign for 40 s."""
+
+    RUNNING = "running"
+    STOPPED = "stopped"
+
+
 class PoolSnapshot(Struct, frozen=True):
     name: str
     node: str
@@ -201,6 +208,9 @@ class PoolSnapshot(Struct, frozen=True):
     stampede_guard_until: Time | None = None
     pods: PodsSnapshot | None = None
     drain_coverage: Annotated[str | None, Meta(description="Whether a drain covers pods.")] = None
+    roll: Annotated[RollState | None, Meta(description="Null unless the fleet has an unfinished roll.")] = (
+        None
+    )
 
     @property
     def has_good_server(self) -> bool:

@@ -168,7 +168,7 @@ class Control:
 
     def _check_forget(self, address: Address) -> None:
         self._store.require_loaded()
-        if self._membership.absences.was_dropped(address):
+        if self._membership.can_forget(address):
             return
         discovery, row = self._settings().discovery, self._registry.find(address)
         if row.listed and not discovery.is_on:

@@ -246,6 +246,7 @@ class Pool:
             warnings,
             self.steering.snapshot,
             self.steering.flows.count_on,
+            self._fleet.roll_state,
         )
 
     def _changed(self, part: str, inputs: object) -> bool:

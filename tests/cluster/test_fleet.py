@@ -39,7 +39,10 @@ def servers(shared_cluster):
 
 @pytest.fixture(scope="module")
 def fleet(shared_cluster, servers, module_cleanup):
-    """Four nodes, one more with the released version, and one that is not Ready."""
+    """Four nodes that report, and one that is not Ready.
+
+    One more runs 0.3.0. It obeys orders, but its credentials name no Node, so it does not report.
+    """
     fleet = RealFleet(shared_cluster, servers[1], module_cleanup)
     shared_cluster.controller_manager(servers[1])
     # The hash gives the others the first server.
@@ -48,17 +51,17 @@ def fleet(shared_cluster, servers, module_cleanup):
         fleet.member(f"n{n}", {ZONE: "ab"[n % 2]}, prefer=prefer, **QUICK)
         for n, prefer in enumerate(preferences)
     ]
-    fleet.release = unpack_release(shared_cluster.folder / "release")
-    shared_cluster.kubectl(
-        servers[1], "apply", "-f", shared_cluster.folder / "release/deploy/fleet-rbac.yaml"
-    )
-    fleet.old = fleet.member("old", {"released": "yes"}, fleet.release, **QUICK)
+    fleet.release = unpack_release(shared_cluster.folder / "release", "0.3.0")
+    follower_role = shared_cluster.folder / "follower.yaml"
+    follower_role.write_text("---".join((DEPLOY / "fleet-rbac.yaml").read_text().split("---")[:2]))
+    shared_cluster.kubectl(servers[1], "apply", "-f", follower_role)
+    fleet.old = fleet.member("old", {"released": "yes"}, fleet.release, user="no-such-node", **QUICK)
     fleet.add_node("asleep", ready=False)
     fleet.everyone = [*fleet.members, fleet.old]
     for member in fleet.everyone:
         member.wait_up().wait(lambda m=member: all(s["ok"] for s in m.pool()["sources"]), timeout=60)
 
-    # With the released roles nobody reports, or complains. The new ones need no restart.
+    # Nodes that may only read the orders neither report nor complain. The other roles need no restart.
     assert not any(fleet.report_of(m.name) or m.pool()["warnings"] for m in fleet.everyone)
     fleet.apply_roles()
     wait_for(lambda: fleet.write_report("asleep", report())[0] == 201)
@@ -148,7 +151,9 @@ def test_a_drain_stays_until_each_holder_has_lifted_theirs(fleet, servers):
         member.wait(lambda: (member.server(first)["drain"] or {}).get("reason") == "disk swap, do not lift")
         assert "for ana (disk swap, do not lift)" in run("ben", "undrain", "--holder=job", "--wait", code=1)
         assert fleet.old.server(first)["drain"] and fleet.old.pool()["warnings"] == []
-        assert "lifts the drain held by ana" in run("cy", "undrain")
+        assert "stays drained fleet-wide, for ana" in run("cy", "undrain")
+        assert [drain["holder"] for drain in fleet.status()["drains"]] == ["ana"]
+        assert "lifts the drain held by ana" in run("cy", "undrain", "--all")
         member.wait_good(first)
         assert member.history(first, "undrain")[0]["actor"] == "fleet (cy)"
         orders = json.loads(fleet.run("history", "--json", "--limit=4").stdout)["orders"]
@@ -356,7 +361,7 @@ def test_an_operator_drains_from_the_fleet_page(fleet, servers, connect):
     assert dashboard.communicate(timeout=30)[1] == "" and dashboard.returncode == 0
 
 
-# The runbook of 0.2.0, which scripts follow.
+# An upgrade by hand, as docs/fleet.md gives it.
 RUNBOOK = (
     'lbservice drain --fleet "$SERVER" --timeout 1s --reason upgrade --wait',
     'lbservice undrain --fleet "$SERVER" --wait',
@@ -432,7 +437,7 @@ def test_edits_from_everywhere_arrive_and_drains_outlast_the_api(fleet, servers)
     others = [f"{HOSTS[4]}:{port}" for port in range(1, 5)]
     with ThreadPoolExecutor(4) as threads:
         runs = [threads.submit(fleet.run, "drain", other, "--force") for other in others[:3]]
-        runs.append(threads.submit(fleet.run, "drain", others[3], **fleet.release))
+        runs.append(threads.submit(fleet.run, "drain", others[3], "--force", **fleet.release))
         assert [run.result().returncode for run in runs] == [0] * 4
     config_map = ["-n", "kube-system", "configmap", "lbservice-fleet"]
     cluster.kubectl(second, "patch", *config_map, "-p", json.dumps({"data": {"by-hand": str(first)}}))

@@ -1,4 +1,4 @@
-"""Maintenance of three real API servers, with nodes in two zones and one node of 0.2.0.
+"""Maintenance of three real API servers, with nodes in two zones and one node of 0.3.0.
 
 The tests share the cluster, and each leaves it as it found it, but for the last.
 """
@@ -44,7 +44,7 @@ def fleet(shared_cluster, servers, module_cleanup):
     """The operator's kubeconfig names the first server."""
     fleet = RealFleet(shared_cluster, servers[0], module_cleanup)
     fleet.apply_roles()
-    fleet.release = unpack_release(shared_cluster.folder / "release", "0.2.0")
+    fleet.release = unpack_release(shared_cluster.folder / "release", "0.3.0")
     fleet.members = [
         fleet.member(f"{zone}{n}", {ZONE: zone}, group=group, **QUICK)
         for zone, group in GROUPS.items()
@@ -199,7 +199,7 @@ def test_of_two_budgeted_drains_at_the_same_instant_exactly_one_wins(fleet, serv
     assert [drain["server"] for drain in fleet.status()["drains"]] == [winner]
     refused = fleet.run("drain", servers[0], "--max-unavailable=1", "--force")
     assert refused.returncode == 1 and f"{winner} (drained by {winner})" in refused.stderr
-    # The commands of 0.2.0 read what this release wrote, and the reverse.
+    # The commands of 0.3.0 read what this release wrote, and the reverse.
     assert f"Drain of {winner}" in fleet.run("status", **fleet.release).stdout
     assert fleet.run("undrain", winner, "--wait", **fleet.release).returncode == 0
     latest = json.loads(fleet.run("history", "--json", "--limit=2").stdout)["orders"]

@@ -65,3 +65,29 @@ def test_a_pool_is_degraded_until_each_is_back_replaced_or_forgotten(
     assert outages(service) == {str(returns): "back", str(replaced): "replaced", str(forgotten): "forgotten"}
     service.restart().wait_good(good, new).wait_checks(good, 8)
     assert service.pool()["status"] == "ok" and None not in outages(service).values()
+
+
+@pytest.mark.parametrize("was_listed", [True, False])
+def test_a_dead_default_that_is_forgotten_raises_no_alert_until_it_is_listed_again(
+    make_service, make_server, pki, listing, was_listed
+):
+    old, good, new = (make_server(name) for name in "abc")
+    discovery = {"path": listing(old, good) if was_listed else listing(good), "interval": 0.1}
+    pool = {"default": old, "check": {"ca": pki.ca, **QUICK}, "discovery": discovery}
+    service = make_service(pool).start().wait_good(good)
+    service.wait_checks(old, 2)
+    assert service.act(old, "forget").status == 409
+    old.stop()
+    listing(good, new)
+    service.wait_listed(good, new)
+    service.wait(lambda: service.server(old)["failing"])
+
+    assert service.command("forget", old).stdout == f"{old} is forgotten\n"
+    assert f'server="{old}"' not in service.request("GET", "/metrics").text
+    service.restart().wait_good(good, new)
+    assert service.pool()["default"] is None and not service.server(old)
+    assert not service.act(old, "forget").json["changed"]
+
+    old.revive()
+    listing(old, good, new)
+    service.wait(lambda: service.pool()["default"] == str(old))

@@ -40,8 +40,9 @@ def test_a_drain_that_the_nodes_have_not_reported_yet_counts_too():
     assert "to pair" in objections(fleet_of(pair, drains=[DrainOrder(parse_address(B))]))
 
 
-def test_a_drain_may_always_be_repeated():
-    assert not objections(fleet_of(LONELY, drains=[DrainOrder(SERVER)]))
+def test_a_drain_may_be_repeated_unless_the_budget_has_been_spent_since():
+    assert not objections(fleet_of(LONELY, node("x"), node("y"), drains=[DrainOrder(SERVER)]))
+    assert "the budget is 1" in objections(fleet_of(LONELY, drains=[DrainOrder(SERVER)]))
 
 
 def test_a_server_that_no_node_knows_is_refused_with_those_that_they_do():

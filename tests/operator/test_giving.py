@@ -14,7 +14,7 @@ from lbservice.operator.giving import Objected, review
 from lbservice.operator.guards import OverBudget
 from lbservice.operator.nodes import Node, Tolerance
 from lbservice.operator.progress import countdown
-from lbservice.operator.records import HISTORY
+from lbservice.operator.records import HISTORY, Records, Roll, RollStep
 from tests.support.fleet import A, B, C, failing, fleet_of, good, missing, node
 from tests.support.fleet_desk import Desk
 
@@ -45,14 +45,34 @@ def test_an_undrain_lifts_its_own_drain_and_says_who_else_holds_one(desk):
         given = desk.give(UndrainChange(SERVER, "job"))
         assert given.order is None and given.review.effect == f"{A} stays drained, for ana (disk swap)."
     assert holders(desk) == ["ana"] and desk.fleet().orders.undrain is None
-    assert desk.give(UndrainChange(SERVER, "ana", or_all=True), "ana").order == desk.fleet().orders.undrain
+    assert desk.give(UndrainChange(SERVER, "ana"), "ana").order == desk.fleet().orders.undrain
     assert desk.fleet().orders.undrain.by == "ana" and not holders(desk)
 
 
-@pytest.mark.parametrize("change", [UndrainChange(SERVER), UndrainChange(SERVER, "cy", or_all=True)])
-def test_lifting_all_drains_says_whose_they_were(desk, change):
+def test_an_undrain_by_one_who_holds_no_drain_lifts_nothing(desk):
+    given = desk.give(UndrainChange(SERVER, "cy", by="cy"), "cy")
+    assert given.order is None and given.review.cautions == [f"cy holds no drain of {A}"]
+    assert holders(desk) == ["ana", "job"]
+
+
+def test_lifting_a_drain_in_another_name_is_a_risk(desk):
+    assert not review(UndrainChange(SERVER, "ana", by="ana"), desk.fleet()).risks
+    risks = review(UndrainChange(SERVER, "ana", by="cy"), desk.fleet()).risks
+    assert risks == ["this lifts the drain held by ana (disk swap)"]
+
+
+def test_it_is_a_risk_to_lift_a_rolls_drain_or_to_fail_back_during_one(desk):
+    roll = Roll(0, "root", "job", (A, B), step=RollStep.EXEC, runner="r", beat=round(desk.now * 1000))
+    fleet = replace(desk.fleet(), records=Records(roll=roll))
+    assert "may be restarting" in review(UndrainChange(SERVER, "job", by="job"), fleet).risks[0]
+    assert not review(UndrainChange(SERVER, "ana", by="ana"), fleet).risks
+    assert "a roll by root is running" in review(FailbackChange(), fleet).risks[0]
+
+
+def test_lifting_all_drains_says_whose_they_were(desk):
     desk.document["data"] |= {"by-hand": A, "other": B}
-    assert desk.give(change).review.risks == ["this lifts the drain held by ana (disk swap), job, by-hand"]
+    risks = desk.give(UndrainChange(SERVER)).review.risks
+    assert risks == ["this lifts the drain held by ana (disk swap), job, by-hand"]
     assert holders(desk) == ["other"]
 
 
@@ -111,7 +131,7 @@ def test_after_a_restore_a_stamp_is_above_what_most_nodes_have_heard():
 
 def test_a_write_whose_answer_was_lost_is_not_made_twice(desk):
     desk.loses_an_answer = True
-    desk.give(UndrainChange(SERVER, "job", or_all=True))
+    desk.give(UndrainChange(SERVER, "job"))
     assert holders(desk) == ["ana"]
 
 
@@ -139,8 +159,31 @@ def test_a_server_that_is_down_counts_against_the_budget(fleet, why):
         review(DrainChange(SERVER, max_unavailable=1), fleet)
     assert not review(DrainChange(SERVER, max_unavailable=2), fleet).warnings
     assert not review(DrainChange(parse_address(C), max_unavailable=1), fleet).objections
-    unbudgeted = review(DrainChange(SERVER), fleet)
-    assert not unbudgeted.objections and "lose its quorum" in unbudgeted.risks[0]
+    (objection,) = review(DrainChange(SERVER), fleet).objections
+    assert objection.startswith("the budget is 1") and f"{C} ({why})" in objection
+
+
+@pytest.mark.parametrize(("servers", "spared"), [(2, 1), (3, 1), (4, 1), (5, 2), (6, 2), (7, 3)])
+@pytest.mark.parametrize("down", [failing, missing])
+def test_the_usual_budget_is_what_a_quorum_can_spare(servers, spared, down):
+    addresses = [f"10.0.0.{n + 1}:6443" for n in range(servers)]
+
+    def objections(count):
+        seen = [*map(good, addresses[: servers - count]), *map(down, addresses[servers - count :])]
+        return " ".join(review(DrainChange(SERVER), fleet_of(node("n", *seen))).objections)
+
+    assert not objections(spared - 1) and f"the budget is {spared}" in objections(spared)
+
+
+def test_force_overrides_only_the_usual_budget_and_marks_the_drain():
+    desk = Desk(nodes=seeing(2, failing(C)))
+    with pytest.raises(OverBudget):
+        desk.give(DrainChange(SERVER, max_unavailable=1), force=True)
+    with pytest.raises(Objected, match="the budget is 1"):
+        desk.give(DrainChange(SERVER))
+    desk.give(DrainChange(SERVER, holder="ana"), force=True)
+    desk.give(DrainChange(SERVER, holder="ben", max_unavailable=2))
+    assert {o.holder: o.forced for o in desk.fleet().orders.drains.values()} == {"ana": True, "ben": False}
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ import pytest
 from lbservice.base.address import parse_address
 from lbservice.base.errors import Refused
 from lbservice.fleet.orders import REPORTING
+from lbservice.fleet.roll import ROLL, ROLL_LAPSE
 from lbservice.operator.commands import rolling
 from lbservice.operator.giving import edit
-from lbservice.operator.records import ROLL, ROLL_LAPSE
 from lbservice.operator.rolling import RollLost, RollRecord, abort_roll, plan_roll
 from tests.support.fleet import A, B, C
 from tests.support.fleet_api import FleetApi

@@ -46,6 +46,16 @@ def test_old_reports_count_for_nothing_and_are_never_called_good():
         assert summary.condition(blind, []).status == "unknown"
 
 
+def test_only_control_plane_nodes_may_lack_lbservice():
+    found = condition_of(node("n"), Node("cp1", is_control_plane=True))
+    assert (found.status, found.besides) == ("ok", ["These control-plane nodes do not report: cp1."])
+    found = condition_of(node("n"), Node("cp1", is_control_plane=True), Node("worker"))
+    assert (found.status, found.sentences) == ("degraded", ["No report from worker."])
+    assert (
+        condition_of(node("n"), Node("cp1", is_control_plane=True, follows_other="a/b")).status == "degraded"
+    )
+
+
 def test_nodes_that_differ_are_grouped_with_the_gravest_first():
     usual = [node(f"n{n}", warnings=("shared",)) for n in range(6)]
     newer = [node(name, version="9") for name in ("x", "y")]

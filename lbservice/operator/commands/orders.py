@@ -29,8 +29,8 @@ from lbservice.terminal.output import finish, note
 
 
 def drain_of(server: Address, arguments: Namespace, holder: str) -> DrainChange:
-    reason = arguments.reason or ""
-    return DrainChange(server, arguments.timeout, arguments.over, reason, holder, arguments.max_unavailable)
+    reason, budget = arguments.reason or "", arguments.max_unavailable
+    return DrainChange(server, arguments.timeout, arguments.over, reason, holder, budget, arguments.force)
 
 
 def drain(arguments: Namespace) -> int:
@@ -63,10 +63,12 @@ def undrain(arguments: Namespace) -> int:
     with reading(arguments) as reader:
         server = find_server(reader.fleet(), arguments.server)
         holder = None if arguments.all else arguments.holder or operator_name()
-        change = UndrainChange(server, holder, or_all=not arguments.holder)
+        # A job that names its holder lifts its own drain, whichever user it runs as.
+        change = UndrainChange(server, holder, by=arguments.holder or operator_name())
         given = _give(reader, change, arguments)
         if given.order is None:
             line = f"{server} stays drained fleet-wide, for {holders(change.staying(given.before))}"
+            note("To lift a drain that someone else holds, give --holder NAME or --all.")
             if arguments.wait:
                 raise Refused(f"{line}, so there is nothing to wait for ({reader.client})")
         else:
