@@ -7,7 +7,6 @@ So does the last step of a take-over.
 """
 
 import codecs
-import ctypes
 import gc
 import os
 import pwd
@@ -27,6 +26,8 @@ from twisted.logger import ILogObserver
 from lbservice.base.clock import Reactor, make_monotonic, sleep
 from lbservice.base.errors import Refused, UserError
 from lbservice.base.log import Log
+from lbservice.base.memory import release_freed_memory
+from lbservice.base.unused_modules import leave_out_unused_modules
 from lbservice.config.configuration import Configuration
 from lbservice.config.flags import Flags
 from lbservice.config.settings import Settings
@@ -49,6 +50,8 @@ if TYPE_CHECKING:
 # Time for the clients that waited through a restart, before loading the admin site competes with them.
 _ADMIN_DELAY = 0.05
 _ADMIN_RETRY = 5.0
+# The codecs of host names, of headers, of escaped text, and of the JSON bodies that clients may send.
+_ENCODINGS = "idna punycode ascii latin-1 unicode_escape utf-8-sig utf-16 utf-32-le utf-32-be"
 
 _log = Log()
 
@@ -106,18 +109,24 @@ def _ignore_repeated_stop_signals() -> None:
 
 @cache
 def _load_sites() -> "tuple[type[AdminSite], type[MonitorSite], Renderer]":
-    """Klein and Jinja take a third of the start, so the proxy does not wait for them."""
-    # The sites speak only HTTP/1.1, and Twisted would load over 1 MiB of HTTP/2 for them.
-    sys.modules.setdefault("twisted.web._http2", None)  # type: ignore[arg-type]
+    """Klein takes a fifth of the start, so the proxy does not wait for it."""
+    leave_out_unused_modules()
     from lbservice.admin.monitor import MonitorSite
     from lbservice.admin.rendering import Renderer
     from lbservice.admin.site import AdminSite
 
     renderer = Renderer()
-    # Compiling the templates leaves over 1 MiB of freed memory, which glibc keeps unless it is asked.
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    release_freed_memory()
     return AdminSite, MonitorSite, renderer
+
+
+def _load_all_that_comes_late() -> None:
+    """After ``--uid`` or ``--chroot``, Python's own files may be out of reach."""
+    _, _, renderer = _load_sites()
+    renderer.compile()
+    import_module("lbservice.config.yaml_document")
+    for encoding in _ENCODINGS.split():
+        codecs.lookup(encoding)
 
 
 class LoadBalancerService(Service):
@@ -128,11 +137,11 @@ class LoadBalancerService(Service):
         configuration = Configuration.read(self._source)
         self._pid_file, self._had_parcel = options.pid_file, passed.parcel is not None
         self._sites: list[AdminSite | MonitorSite] = []
-        if options["take-over"] or runner.get("uid") is not None or runner.get("chroot"):
-            # Later, it would compete with the inherited traffic, or find Python's own files out of reach.
+        if runner.get("uid") is not None or runner.get("chroot"):
+            _load_all_that_comes_late()
+        elif options["take-over"]:
+            # Later, that would compete with the inherited traffic.
             _load_sites()
-            for encoding in ("idna", "punycode", "unicode_escape", "utf-8-sig", "utf-16", "latin-1", "ascii"):
-                codecs.lookup(encoding)
         owner = _future_owner(runner)
         self._folder = StateFolder(configuration.settings.state_dir, owner)
         self._new_process = NewProcess(configuration.settings, self._folder, passed, options["take-over"])

@@ -4,12 +4,15 @@ import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jinja2
-
-from lbservice.base.clock import Clock, sleep
+from lbservice.base.clock import Reactor, sleep
+from lbservice.base.memory import release_freed_memory
 from lbservice.base.text import exact_span, plural, printable, rfc3339, span
+from lbservice.base.workers import Workers
+
+if TYPE_CHECKING:
+    import jinja2
 
 _TYPES = {".css": "text/css; charset=utf-8", ".js": "text/javascript; charset=utf-8", ".svg": "image/svg+xml"}
 _LONGEST_TURN = 0.004
@@ -36,25 +39,40 @@ def _length_of_time(seconds: float) -> str:
 
 
 class Renderer:
-    """Making one reads the disk and compiles, so do that off the reactor."""
+    """Making one reads the disk, so do that off the reactor.
+
+    On most nodes nobody ever opens a page. So Jinja, which takes 3 MiB with the compiled templates, is
+    loaded for the first one.
+    """
 
     def __init__(self, fleet: bool = False) -> None:
         self.static = {
             p.name: (_TYPES[p.suffix], p.read_bytes()) for p in _files_in("static") if p.suffix in _TYPES
         }
-        sources = {
-            p.name: p.read_text(encoding="utf-8") for p in _files_in("templates") if p.suffix == ".html"
+        self._sources = {
+            p.name: p.read_text(encoding="utf-8")
+            for p in _files_in("templates")
+            if p.suffix == ".html" and (fleet or not p.name.startswith("fleet"))
         }
-        self._environment = jinja2.Environment(
-            loader=jinja2.DictLoader(sources),
+        self._compiler: Workers | None = None
+        self._environment: jinja2.Environment | None = None
+
+    def compile(self) -> "jinja2.Environment":
+        """Blocks the first time."""
+        if self._environment:
+            return self._environment
+        import jinja2
+
+        environment = jinja2.Environment(
+            loader=jinja2.DictLoader(self._sources),
             autoescape=True,
             undefined=jinja2.StrictUndefined,
             trim_blocks=True,
             lstrip_blocks=True,
             auto_reload=False,
         )
-        self._environment.globals.update(plural=plural)
-        self._environment.filters.update(
+        environment.globals.update(plural=plural)
+        environment.filters.update(
             span=span,
             exact_span=exact_span,
             length_of_time=_length_of_time,
@@ -65,16 +83,20 @@ class Renderer:
             utc=lambda when: datetime.fromtimestamp(when, UTC).strftime("%Y-%m-%d %H:%M:%S"),
             sentence=lambda text: text[:1].upper() + text[1:] + ("" if text.endswith((".", "?")) else "."),
         )
-        for name in sources:
-            if fleet or not name.startswith("fleet"):
-                self._environment.get_template(name)
+        for name in self._sources:
+            environment.get_template(name)
+        release_freed_memory()
+        self._environment = environment
+        return environment
 
-    async def render(self, clock: Clock, name: str, context: Mapping[str, Any]) -> bytes:
+    async def render(self, reactor: Reactor, name: str, context: Mapping[str, Any]) -> bytes:
         """Other work runs between the parts, so a template must loop over copies."""
+        self._compiler = self._compiler or Workers(reactor, "templates", 1)
+        environment = self._environment or await self._compiler.run(self.compile)
         parts, turn_began = [], time.monotonic()
-        for part in self._environment.get_template(name).generate(context):
+        for part in environment.get_template(name).generate(context):
             parts.append(part)
             if time.monotonic() - turn_began > _LONGEST_TURN:
-                await sleep(clock, 0)
+                await sleep(reactor, 0)
                 turn_began = time.monotonic()
         return "".join(parts).encode(errors="replace")

@@ -1,8 +1,9 @@
-"""Keeps the garbage collector out of work that makes many lasting objects."""
+"""Helps the memory's managers through work that makes many lasting objects, such as loading code."""
 
+import ctypes
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 @contextmanager
@@ -14,3 +15,9 @@ def building_to_keep() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what has been freed, unless it is asked. Other C libraries have no such call."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -58,7 +58,7 @@ COMMANDS = {
         FLEET_ONLY, "serve the fleet page on this machine", "--fleet --listen 127.0.0.1:7447"
     ),
     "run": Command(
-        "cli.service", "run the service in the foreground, with no pid file", "--config lbservice.toml"
+        "cli.run", "run the service in the foreground, with no pid file", "--config lbservice.toml"
     ),
     "check-config": Command(
         "cli.service", "read the settings and the files that they name", "--config lbservice.toml"

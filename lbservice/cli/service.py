@@ -1,4 +1,4 @@
-"""The commands that take the service's own flags."""
+"""``lbservice check-config``, and the reading of the service's own flags, which ``doctor`` shares."""
 
 import json
 import sys
@@ -37,14 +37,6 @@ def read_flags(words: Sequence[str]) -> SettingsLoader:
     except UsageError as error:
         raise BadInput(str(error)) from None
     return flags.source()
-
-
-def run(words: Sequence[str]) -> int:
-    from twisted.scripts import twistd
-
-    sys.argv = ["twistd", "--nodaemon", "--pidfile=", "lbservice", *words]
-    twistd.run()
-    return Exit.DONE
 
 
 def write_json(document: object) -> None:

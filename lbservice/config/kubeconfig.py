@@ -12,7 +12,6 @@ from lbservice.base.text import printable, quoted
 from lbservice.config import values
 from lbservice.config.fields import Fields
 from lbservice.config.files import check_token
-from lbservice.config.yaml_document import parse_yaml
 from lbservice.net.tls import Pem
 
 _MOST_ENTRIES = 2000
@@ -43,6 +42,9 @@ def parse_kubeconfig(
     text: str, path: Path, context_name: str | None = None, has_own_credentials: bool = False
 ) -> Kubeconfig:
     """``has_own_credentials`` makes a plugin that we cannot run no error, since it is not needed."""
+    # Imported late, so that a service with no kubeconfig does not hold PyYAML.
+    from lbservice.config.yaml_document import parse_yaml
+
     with blaming(path):
         return _read(parse_yaml(text), path, context_name, has_own_credentials)
 
