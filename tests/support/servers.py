@@ -16,7 +16,8 @@ from lbservice.cli.toy_server import Handler, ToyServer
 DISABLED = (503, "apiserver disabled")
 
 # Below the ephemeral range, so that no outgoing connection takes the port of a server that is stopped.
-_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 12
+# Each worker has a range of its own. Runs that are started apart, as from two checkouts, seldom share one.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", f"gw{os.getpid()}")[2:]) % 12
 _PORTS = itertools.cycle(range(20_000 + 1000 * _WORKER, 21_000 + 1000 * _WORKER))
 
 
