@@ -247,7 +247,7 @@ class LoadBalancerService(Service):
 
     def _serve(self, name: str, site: "AdminSite | MonitorSite") -> None:
         self._sites.append(site)
-        self._balancer.ports.serve_site(name, self._balancer.shared.reactor, site.factory)
+        self._balancer.ports.sites.serve(name, self._balancer.shared.reactor, site.factory)
 
     def _exit_at_once(self, status: int = 0) -> NoReturn:
         """Another process has our sockets and our store, so none of the usual cleaning up may run."""
@@ -269,7 +269,7 @@ class LoadBalancerService(Service):
         _log.info("Stopping")
         try:
             await self._balancer.stop()
-            self._balancer.ports.stop_sites()
+            self._balancer.ports.sites.stop()
             for site in self._sites:
                 site.stop()
             _log.info("Stopped")

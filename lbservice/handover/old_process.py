@@ -215,7 +215,7 @@ class OldProcess:
     @asynccontextmanager
     async def _settled(self) -> AsyncIterator[None]:
         """Traffic goes on, but no operator's change is under way, and admin clients wait in the backlog."""
-        with self._guarding(), self._balancer.ports.sites_paused():
+        with self._guarding(), self._balancer.ports.sites.paused():
             await sleep(self._reactor, _LAST_REQUESTS)
             async with self._balancer.no_changes():
                 # Once more, for any pool that a reload has added meanwhile.

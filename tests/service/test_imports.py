@@ -14,17 +14,8 @@ signal.signal(signal.SIGWINCH, lambda *_: pathlib.Path("modules").write_text(jso
 )))
 """
 LIBRARIES = {
-    *(
-        "twisted",
-        "attr",
-        "attrs",
-        "constantly",
-        "incremental",
-        "typing_extensions",
-        "zope",
-        "idna",
-        "service_identity",
-    ),
+    *("twisted", "attr", "attrs", "constantly", "incremental", "typing_extensions", "zope"),
+    *("idna", "service_identity"),
     *("OpenSSL", "cryptography", "_cffi_backend", "h11", "klein", "werkzeug", "markupsafe"),
     *("lbservice", "msgspec", "prometheus_client", "webencodings"),
 }
