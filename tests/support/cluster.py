@@ -96,6 +96,12 @@ class Cluster:
         self.wait_ready(*servers)
         return servers
 
+    def stacked_api_servers(self, *hosts):
+        """Each uses only the etcd member on its own host, as kubeadm's do. The caller starts those."""
+        servers = [self._api_server(host, {"etcd_servers": f"https://{host}:2379"}) for host in hosts]
+        self.wait_ready(*servers)
+        return servers
+
     def _api_server(self, host, flags):
         usual = {
             "etcd_servers": f"https://{self._storage}",
@@ -128,10 +134,10 @@ class Cluster:
         }
         return self._daemon("kube-controller-manager", Address("localhost", 0), **usual | flags)
 
-    def scheduler(self, server):
+    def scheduler(self, server, lease="kube-scheduler"):
         """It exits if it loses its Lease."""
-        kubeconfig = self.kubeconfig("scheduler.conf", server, self.admin)
-        return self._daemon("kube-scheduler", Address("localhost", 0), kubeconfig=kubeconfig, secure_port=0)
+        flags = {"kubeconfig": self.kubeconfig(f"{lease}.conf", server, self.admin), "secure_port": 0}
+        return self._daemon("kube-scheduler", Address(lease, 0), leader_elect_resource_name=lease, **flags)
 
     def get(self, address, path):
         with closing(http.client.HTTPSConnection(*address, timeout=10, context=self._trust)) as connection:
