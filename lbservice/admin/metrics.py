@@ -28,7 +28,7 @@ FAMILIES: dict[str, tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], l
         "FAILED 1, STANDBY 2, UNCHECKED 3, RECOVERING 4, HEALTHY 5, PREFERRED 6, ACTIVE 7.",
     ),
     "server_drained": (_G, _SERVER, "1 while a drain is in force."),
-    "server_drain_set_aside": (_G, _SERVER, "1 while a fleet drain is set aside on this node."),
+    "server_drain_set_aside": (_G, _SERVER, "1 while a drain is set aside on this node."),
     "server_certificate_expiry_timestamp_seconds": (_G, _SERVER, "When the server's certificate expires."),
     "server_missing": (_G, _SERVER, "1 while it fails, after discovery dropped it and nothing replaced it."),
     "server_default": (_G, _SERVER, "1 for the pool's default server."),

@@ -177,7 +177,7 @@ def drain_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--timeout", type=duration, help="the deadline; 0 is now (default: drain_timeout)")
     parser.add_argument("--over", type=duration, help="spread the closings over this long")
     parser.add_argument("--reason", type=typed(values.reason), help="for the history")
-    parser.add_argument("--force", action="store_true", help="even if no other server works")
+    parser.add_argument("--force", action="store_true", help="even if no other server works, now or later")
     _wait_flags(parser, "empty")
 
 
@@ -185,6 +185,8 @@ def drain(arguments: Namespace) -> int:
     def remaining(server: Any) -> str | None:
         if server["drain"] is None:
             raise Refused(f"the drain of {server['address']} was lifted while waiting")
+        if server["drain"]["set_aside"]:
+            return f"the drain of {server['address']} is set aside, since no other server works"
         count = server["connections"]
         return f"{server['address']} still has {plural(count, 'connection')}" if count else None
 
@@ -201,6 +203,9 @@ def drain(arguments: Namespace) -> int:
         limit = left + _DRAIN_MARGIN if arguments.wait_timeout is None else arguments.wait_timeout
         with _on_interrupt("The drain stays"):
             server = _wait(client, path, server, limit, remaining)
+    if server["drain"]["set_aside"]:
+        told = f"{server['address']} is marked, but its drain is set aside until another server works"
+        return _finish_change(arguments, server, told)
     count = server["connections"]
     outlook = f"; {plural(count, 'connection')} will be {server['fate']}" if count else " and empty"
     return _finish_change(arguments, server, f"{server['address']} is drained{outlook}")

@@ -7,6 +7,7 @@ from typing import Any
 from twisted.internet.protocol import ServerFactory
 
 from lbservice.base.address import Address
+from lbservice.net.sockets import peek
 from lbservice.proxy.capacity import Descriptors
 from lbservice.proxy.connection import Connection
 from lbservice.proxy.context import Limits, ProxyContext
@@ -14,6 +15,15 @@ from lbservice.proxy.gate import Gate
 from lbservice.proxy.table import CLOSING, Table
 from lbservice.proxy.upkeep import Upkeep
 from lbservice.registry.events import ENDED_BY_SERVER, CloseOrder, Kind, Reason
+from lbservice.registry.quiet import is_quiet
+
+
+def _is_quiet(connection: Connection, now: float, pause: float) -> bool:
+    stream = connection.stream
+    if not is_quiet(stream.last_from_client, stream.last_from_server, now, pause):
+        return False
+    # If this process has been stalled, the silence was its own, and bytes wait unread.
+    return not any(isinstance(data := peek(sock), bytes) and data for sock in connection.sockets)
 
 
 class ProxyFactory(ServerFactory):
@@ -53,6 +63,9 @@ class ProxyFactory(ServerFactory):
         chosen = (
             c for c in self.connections_to(order.server) if order.concerns(c.serial, c.stream.last_active)
         )
+        if (pause := order.pause) is not None:
+            now = self.context.clock.seconds()
+            chosen = (connection for connection in chosen if _is_quiet(connection, now, pause))
         for connection in list(islice(chosen, order.count)):
             try:
                 closed += self._obey(connection, order.reason)

@@ -1,5 +1,6 @@
 """What the fast relay knows of each socket."""
 
+import math
 import select
 from collections.abc import Callable
 
@@ -60,6 +61,19 @@ class End:
     @property
     def last_active(self) -> float:
         return max(self.last, self.peer.last)
+
+    @property
+    def last_from_client(self) -> float:
+        return self._last_byte()
+
+    @property
+    def last_from_server(self) -> float:
+        return self.peer._last_byte()
+
+    def _last_byte(self) -> float:
+        if self.held is not None:
+            return math.inf
+        return self.last if self.received else -math.inf
 
     @property
     def half_closed(self) -> bool:

@@ -4,6 +4,7 @@ Its bytes go to the server at once, and a copy is kept. Whatever comes next is o
 in the socket for the relay.
 """
 
+import math
 from typing import Protocol
 
 from lbservice.base.clock import Alarm
@@ -50,6 +51,8 @@ class Opening:
         "last_active",
     )
     bytes_from_server = 0
+    # Nothing has been asked yet, beyond a handshake.
+    last_from_client = last_from_server = -math.inf
     half_closed = server_finished = False
 
     def __init__(self, context: ProxyContext, owner: Owner, from_client: Flow) -> None:

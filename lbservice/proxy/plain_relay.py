@@ -1,5 +1,6 @@
 """The portable relay: both sockets become Twisted transports."""
 
+import math
 from typing import Any
 
 from twisted.internet.interfaces import IHalfCloseableProtocol
@@ -27,11 +28,13 @@ class _Side(Protocol):
         self.at_eof = self.ended_first = False
         self.flushed = False
         self._caught_up_at = 0.0
+        self.last_byte = -math.inf
 
     def dataReceived(self, data: bytes) -> None:
         self.received += len(data)
         self._flow.bytes += len(data)
-        if (now := self._stream.touch()) >= self._caught_up_at:
+        now = self.last_byte = self._stream.touch()
+        if now >= self._caught_up_at:
             self._flow.last = now
         self.peer.transport.write(data)
 
@@ -53,10 +56,12 @@ class _Side(Protocol):
         self._stream.lost(self)
 
     def pauseProducing(self) -> None:
+        self.last_byte = math.inf
         self.transport.pauseProducing()
 
     def resumeProducing(self) -> None:
-        self._caught_up_at = self._stream.touch() + CATCHING_UP
+        self.last_byte = self._stream.touch()
+        self._caught_up_at = self.last_byte + CATCHING_UP
         self.transport.resumeProducing()
 
     def stopProducing(self) -> None:
@@ -79,6 +84,14 @@ class _Stream:
     @property
     def bytes_from_server(self) -> int:
         return self.server.received
+
+    @property
+    def last_from_client(self) -> float:
+        return self.client.last_byte
+
+    @property
+    def last_from_server(self) -> float:
+        return self.server.last_byte
 
     @property
     def half_closed(self) -> bool:

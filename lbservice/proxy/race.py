@@ -71,6 +71,8 @@ class Race:
     )
     NAME = "dial race"
     bytes_from_server = 0
+    # Nothing has been asked yet, beyond a handshake.
+    last_from_client = last_from_server = -math.inf
     half_closed = server_finished = False
 
     def __init__(self, context: ProxyContext, waiter: Waiter) -> None:

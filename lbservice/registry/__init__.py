@@ -18,7 +18,7 @@ that it concerns, and then *settles*: it works out again all that follows from t
 ``pace``        When a server is checked, on what connection, and for how long.
 ``criteria``    The order of servers. ``placement`` applies it, and picks the ACTIVE ones.
 ``racing``      Who may join a race for one client, and the budget for repeated ClientHellos.
-``closing``     When open connections are closed. ``refuge`` and ``eviction`` are two of its parts.
+``closing``     When open connections are closed. ``refuge``, ``eviction`` and ``quiet`` are its parts.
 ``stampede``    The guard that spreads clients who bring down one server after another.
 ``preference``  Moves open connections back to the preferred servers.
 ``drains``      Operators' drains, local and fleet-wide.

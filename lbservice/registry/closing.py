@@ -2,13 +2,14 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from lbservice.base.outcome import Outcome
 from lbservice.base.text import exact_span
 from lbservice.registry.events import CloseOrder, Reason
+from lbservice.registry.eviction import Eviction
 from lbservice.registry.health import NEVER, Trouble
 from lbservice.registry.placement import Placement
 from lbservice.registry.refuge import find_refuge, time_to_answer, unanswered_since
@@ -29,6 +30,13 @@ class Wait(Enum):
     """Why the connections are still open."""
 
     DEADLINE = auto()
+    # A planned closing: before its deadline, and after it while connections are still busy.
+    PLANNED = auto()
+    QUIET = auto()
+    # The same for one that leaves busy connections, and then those that it has left.
+    PLANNED_IF_QUIET = auto()
+    QUIET_OR_LEFT = auto()
+    LEFT = auto()
     # The four graces of a failing server.
     SHUTTING_DOWN = auto()
     FINISHING = auto()
@@ -55,6 +63,11 @@ class Fate:
     order: CloseOrder | None = None
 
 
+def _what_it_spares(order: CloseOrder) -> tuple[float, bool]:
+    """Of a server's orders, the one that spares the fewest connections is carried out first."""
+    return order.pause or 0.0, order.silent_since is not None
+
+
 class Closing:
     def __init__(self, roster: Roster, placement: Placement, guard: StampedeGuard) -> None:
         self._roster = roster
@@ -76,8 +89,12 @@ class Closing:
             if eviction.total is None and now >= eviction.opens_at:
                 eviction.total = eviction.surplus
         fates = list(self.fates(server, last_byte, now))
-        orders = [fate.order for fate in fates if fate.order]
-        order = min(orders, key=lambda order: order.silent_since is not None, default=None)
+        server.due_since = {
+            fate.reason: server.due_since.get(fate.reason, now)
+            for fate in fates
+            if fate.reason is not Reason.FAILURE and (fate.order or fate.wait is Wait.LEFT)
+        }
+        order = min((fate.order for fate in fates if fate.order), key=_what_it_spares, default=None)
         if order and order.reason is Reason.FAILURE and server.health.trouble:
             server.health.trouble.last_closing_at = now
             if order.count < server.connections:
@@ -147,7 +164,9 @@ class Closing:
         if count and trusted:
             serials = range(earlier.before if earlier else 0, sys.maxsize)
             order = CloseOrder(server.address, count, serials, reason, f"{trusted.address} is good")
-            yield Fate(reason, count, Wait.DEADLINE, now, now, order)
+            began = server.due_since.get(reason, now)
+            fate = Fate(reason, count, Wait.PLANNED, began, now, replace(order, began=began))
+            yield self._at_a_quiet_moment(server, fate, now, lambda _: count)
         elif count and any(other.listed for other in self._roster.servers.values()):
             yield Fate(reason, count, Wait.NO_TRUSTED_SERVER)
 
@@ -157,11 +176,55 @@ class Closing:
                 continue
             if reason is Reason.REMOVAL and not self._placement.good:
                 yield Fate(reason, eviction.surplus, Wait.NO_GOOD_SERVER)
-                continue
-            due, count = eviction.next_step(now, self._roster.rules)
-            detail = f"spread over {exact_span(eviction.over)}" if eviction.over else _AT_ONCE[reason]
-            serials = range(eviction.before)
-            order = CloseOrder(server.address, count, serials, reason, detail, eviction.actor, eviction.began)
-            yield Fate(
-                reason, eviction.surplus, Wait.DEADLINE, eviction.deadline, due, order if count else None
-            )
+            else:
+                yield self._for_deadline(server, reason, eviction, now)
+
+    def _for_deadline(self, server: Server, reason: Reason, eviction: Eviction, now: float) -> Fate:
+        rules = self._roster.rules
+        due, count = eviction.next_step(now, rules)
+        detail = f"spread over {exact_span(eviction.over)}" if eviction.over else _AT_ONCE[reason]
+        serials = range(eviction.before)
+        order = CloseOrder(server.address, count, serials, reason, detail, eviction.actor, eviction.began)
+        fate = Fate(reason, eviction.surplus, Wait.PLANNED, eviction.deadline, due, order if count else None)
+        if eviction.leave_busy:
+            return self._only_at_a_quiet_moment(server, fate, now)
+        return self._at_a_quiet_moment(server, fate, now, lambda moment: eviction.next_step(moment, rules)[1])
+
+    def _at_a_quiet_moment(
+        self, server: Server, fate: Fate, now: float, due_by: Callable[[float], int]
+    ) -> Fate:
+        """The longer a planned closing has waited, the less quiet it asks for, and in the end none.
+
+        ``due_by`` says how many of the connections that are still open were due to be closed by a time.
+        """
+        if fate.order is None:
+            return fate
+        rules, since = self._roster.rules, server.due_since.get(fate.reason, now)
+        order = replace(fate.order, pause=rules.long_pause)
+        for waited, pause in ((rules.long_pause_for, rules.short_pause), (rules.quiet_wait, None)):
+            if now >= since + waited and (count := due_by(max(now - waited, since))):
+                order = replace(order, count=count, pause=pause)
+        if order.pause is None:
+            order = replace(order, detail=f"{order.detail}; no quiet moment came")
+        return self._waiting(fate, order, Wait.QUIET, since, now)
+
+    def _only_at_a_quiet_moment(self, server: Server, fate: Fate, now: float) -> Fate:
+        """For a drain or a failback that leaves the connections that stay busy."""
+        rules, since = self._roster.rules, server.due_since.get(fate.reason, now)
+        fate = replace(fate, wait=Wait.PLANNED_IF_QUIET)
+        if fate.order is None:
+            return fate
+        if now >= max(fate.deadline, since) + rules.quiet_wait:
+            return Fate(fate.reason, fate.count, Wait.LEFT)
+        return self._waiting(
+            fate, replace(fate.order, pause=rules.long_pause), Wait.QUIET_OR_LEFT, since, now
+        )
+
+    def _waiting(self, fate: Fate, order: CloseOrder, wait: Wait, since: float, now: float) -> Fate:
+        """While an order waits for quiet, it is given again and again. ``wait`` holds after the deadline."""
+        rules = self._roster.rules
+        latest = max(fate.deadline, since) + rules.quiet_wait
+        is_patient = order.pause == rules.long_pause
+        again = rules.look_for_long_pause_every if is_patient else rules.look_for_short_pause_every
+        fate = replace(fate, order=order, due=min(now + again, latest))
+        return fate if now < fate.deadline else replace(fate, wait=wait, deadline=latest)

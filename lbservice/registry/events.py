@@ -89,6 +89,8 @@ class CloseOrder:
     began: float | None = None
     # If set, it spares those that have carried a byte since then.
     silent_since: float | None = None
+    # If set, it takes only those that ``is_quiet`` finds quiet with this pause, and so may be left unmet.
+    pause: float | None = None
 
     def concerns(self, serial: int, last_active: float) -> bool:
         return serial in self.serials and (self.silent_since is None or last_active <= self.silent_since)

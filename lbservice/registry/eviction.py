@@ -23,6 +23,8 @@ class Eviction:
     actor: str | None = None
     # How many were to go when the window opened. Others may have left by themselves before that.
     total: int | None = None
+    # Those that are never quiet stay open.
+    leave_busy: bool = False
 
     @property
     def surplus(self) -> int:

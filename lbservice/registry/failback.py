@@ -75,7 +75,9 @@ class Failbacks:
             keeps = {s: 0 for s in self._roster.servers.values() if s.address.named != target.address.named}
         return FailbackPlan(target, levels, {s: keep for s, keep in keeps.items() if s.connections > keep})
 
-    def start(self, plan: FailbackPlan, over: float, now: float, actor: str, phase: float) -> None:
+    def start(
+        self, plan: FailbackPlan, over: float, now: float, actor: str, phase: float, leave_busy: bool
+    ) -> None:
         roster, good, target = self._roster, self._placement.good, plan.target
         detail = f"closes {plural(plan.closes, 'connection')} " + (
             f"over {exact_span(over)}" if over else "now"
@@ -84,7 +86,17 @@ class Failbacks:
         self._end()
         self.target = target if plan.keeps else None
         for server, keep in plan.keeps.items():
-            roster.evict(server, _REASON, now, now + over, over=over, keep=keep, phase=phase, actor=actor)
+            roster.evict(
+                server,
+                _REASON,
+                now,
+                now + over,
+                over=over,
+                keep=keep,
+                phase=phase,
+                actor=actor,
+                leave_busy=leave_busy,
+            )
 
         # The operator knows more than the balancer's own caution does.
         for server in good if plan.levels else [target]:

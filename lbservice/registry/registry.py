@@ -133,9 +133,16 @@ class Registry:
             self._after_news(now)
 
     def failback(
-        self, address: Address | None, over: float, now: float, actor: str, phase: float = 1.0
+        self,
+        address: Address | None,
+        over: float,
+        now: float,
+        actor: str,
+        phase: float = 1.0,
+        leave_busy: bool = False,
     ) -> None:
-        self.failbacks.start(self.plan_failback(address), over, now, actor, phase)
+        """With ``leave_busy``, a connection that is never quiet stays where it is."""
+        self.failbacks.start(self.plan_failback(address), over, now, actor, phase, leave_busy)
         self._after_news(now)
 
     # Checks
@@ -351,8 +358,9 @@ class Registry:
         if self._expire(now):
             self.settle(now)
         self._deadline = min(self._deadline, self.returns.advance(now))
-        carrying = [server for server in self.servers.values() if server.connections]
-        self.seeks_refuge = any(server.failing for server in carrying)
+        # One that has just been emptied must forget how long its last closing waited.
+        carrying = [server for server in self.servers.values() if server.connections or server.due_since]
+        self.seeks_refuge = any(server.failing and server.connections for server in carrying)
         orders = []
         for server in carrying:
             order, due = self._closing.take_order(server, last_byte(server.address), now)

@@ -169,6 +169,7 @@ class Roster:
     def evict(self, server: Server, reason: Reason, now: float, deadline: float, **terms: Any) -> None:
         """Have the connections that are open now closed by the deadline. ``terms`` are ``Eviction``'s."""
         server.evictions[reason] = Eviction(self.next_serial, server.connections, now, deadline, **terms)
+        server.due_since.pop(reason, None)
 
     def move(
         self, server: Server, trigger: Trigger, now: float, reason: str, detail: str = "", **more: Any

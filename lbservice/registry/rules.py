@@ -79,10 +79,20 @@ class Rules:
     hellos_per_second: float = 1.0
     hello_reserve: float = 2.0
 
+    # A planned closing waits for a quiet moment, for ``quiet_wait`` at most. It wants ``long_pause`` after an
+    # answer until ``long_pause_for`` is over, and then makes do with ``short_pause``.
+    quiet_wait: float = 5.0
+    long_pause: float = 0.5
+    long_pause_for: float = 3.0
+    short_pause: float = 0.03
+    # How often it looks for each kind of pause.
+    look_for_long_pause_every: float = 0.1
+    look_for_short_pause_every: float = 0.05
+
     # These bound the history that one paced closing writes.
     most_closing_steps: int = 60
     shortest_closing_step: float = 0.05
-    # A fleet drain that comes back into force after its deadline is still spread, over at most this long.
+    # A drain that comes back into force after its deadline is still spread, over at most this long.
     resume_drain_over: float = 10.0
     most_drains: int = 5000
 

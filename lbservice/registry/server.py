@@ -21,8 +21,10 @@ class Drain:
     actor: str = ""
     fleet: bool = False
     phase: float = 1.0
-    # No other server worked when it was ordered.
+    # It was ordered with force, and so is never set aside. A fleet drain never is forced.
     forced: bool = False
+    # A connection that is never quiet is left to the server's own graceful shutdown.
+    leave_busy: bool = False
 
 
 class Condition(Enum):
@@ -71,11 +73,14 @@ class Server:
     last_serial: int = -1
     last_turn: int = 0
     evictions: dict[Reason, Eviction] = field(default_factory=dict)
+    # Since when each kind of planned closing has been waiting for a quiet moment.
+    due_since: dict[Reason, float] = field(default_factory=dict)
 
     def copy(self) -> "Server":
         health = replace(self.health, trouble=self.health.trouble and replace(self.health.trouble))
         evictions = {reason: replace(eviction) for reason, eviction in self.evictions.items()}
-        return replace(self, health=health, setbacks=replace(self.setbacks), evictions=evictions)
+        setbacks, due_since = replace(self.setbacks), dict(self.due_since)
+        return replace(self, health=health, setbacks=setbacks, evictions=evictions, due_since=due_since)
 
     @property
     def is_own(self) -> bool:

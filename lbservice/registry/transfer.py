@@ -49,6 +49,7 @@ class ExportedDrain(Struct):
     fleet: bool = False
     phase: float = 1.0
     forced: bool = False
+    leave_busy: bool = False
 
 
 class ExportedClosing(Struct):
@@ -62,6 +63,7 @@ class ExportedClosing(Struct):
     phase: float = 1.0
     actor: str | None = None
     total: int | None = None
+    leave_busy: bool = False
 
 
 class ExportedFailure(Struct):
@@ -92,6 +94,7 @@ class ExportedServer(Struct):
     closings: dict[Reason, ExportedClosing] = {}
     # Those that will count as lost, if it fails before its next pass.
     ended_connections: int = 0
+    due_since: dict[Reason, float] = {}
 
 
 class ExportedRow(Struct):
@@ -119,6 +122,7 @@ class ExportedPolicy(Struct):
     guard: tuple[ExportedAddress, float] | None = None
     # The servers that ``return_after`` moves connections to, since when, and whether it has levelled them.
     returns: tuple[list[ExportedAddress], float, bool] = ([], 0.0, False)
+    local_set_aside: bool = False
 
 
 def export_policy(registry: Registry) -> ExportedPolicy:
@@ -158,6 +162,7 @@ def export_policy(registry: Registry) -> ExportedPolicy:
             returns.since,
             returns.levelled,
         ),
+        drains.local_set_aside,
     )
 
 
@@ -188,6 +193,7 @@ def _export_server(server: Server) -> ExportedServer:
             if eviction.surplus
         },
         server.ended_connections,
+        dict(server.due_since),
     )
 
 
@@ -220,7 +226,7 @@ def _restore(registry: Registry, policy: ExportedPolicy, now: float) -> None:
         {address: convert(drain, Drain, from_attributes=True) for address, drain in marks}
         for marks in (policy.local_drains, policy.fleet_drains)
     )
-    drains.fleet_set_aside = policy.fleet_set_aside
+    drains.fleet_set_aside, drains.local_set_aside = policy.fleet_set_aside, policy.local_set_aside
     for exported in policy.rows:
         address, is_default = exported.address, exported.address == policy.default
         row = Row(address, exported.state, exported.since, [], exported.listed, is_default, exported.kept)
@@ -240,7 +246,7 @@ def _restore(registry: Registry, policy: ExportedPolicy, now: float) -> None:
 
 def _restore_server(server: Server, record: ExportedServer, now: float) -> None:
     server.state, server.since, server.outdated = record.state, record.since, record.outdated
-    server.ended_connections = record.ended_connections
+    server.ended_connections, server.due_since = record.ended_connections, dict(record.due_since)
     server.setbacks = Setbacks(
         record.demotion and Demotion(*record.demotion),
         record.suspicion,
@@ -262,6 +268,8 @@ def _restore_server(server: Server, record: ExportedServer, now: float) -> None:
         server.health = Health(Phase.PASSING, record.since, passes=1)
     server.health.recheck = Recheck(now, record.suspicion) if record.suspicion else None
     server.evictions = {
-        reason: Eviction(c.before, 0, c.began, c.deadline, c.over, c.keep, c.phase, c.actor, c.total)
+        reason: Eviction(
+            c.before, 0, c.began, c.deadline, c.over, c.keep, c.phase, c.actor, c.total, c.leave_busy
+        )
         for reason, c in record.closings.items()
     }

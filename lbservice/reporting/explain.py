@@ -10,6 +10,7 @@ from lbservice.registry.closing import Fate, Wait
 from lbservice.registry.criteria import Criterion
 from lbservice.registry.placement import Choice
 from lbservice.registry.registry import Registry
+from lbservice.registry.rules import Rules
 from lbservice.registry.server import Condition, Row, Server
 from lbservice.registry.states import STANDBY, Status
 
@@ -49,8 +50,14 @@ CHOSEN_SINCE = {
 }
 # These are told even when a later criterion made the choice, since they are why the usual server is not it.
 _ALWAYS_TOLD = (Criterion.TRUSTED, Criterion.STEADY)
+LATE_IF_BUSY = f"up to {span(Rules().quiet_wait)} later if busy"
 WAITS = {
     Wait.DEADLINE: "closed {when}, for {reason}",
+    Wait.PLANNED: f"closed {{when}}, for {{reason}}, or {LATE_IF_BUSY}",
+    Wait.QUIET: "closed {when}, for {reason}, as soon as they are quiet",
+    Wait.PLANNED_IF_QUIET: "closed {when}, for {reason}, unless they are busy",
+    Wait.QUIET_OR_LEFT: "closed if they fall quiet {when}, for {reason}",
+    Wait.LEFT: "left open, since they were never quiet",
     Wait.SHUTTING_DOWN: "closed {when}, since it announced its shutdown",
     Wait.FINISHING: "closed {when}, since it may be finishing its requests until then",
     Wait.SLOW: "closed {when}, since it is slow",
@@ -181,14 +188,14 @@ def server_warnings(row: Row, is_set_aside: bool, wall_now: float) -> tuple[str,
     if any(other.is_own for other in row.servers):
         warnings.append("this is the pool's own listening address, so it is never dialled")
     if is_set_aside:
-        warnings.append("its fleet drain is set aside, since it would leave no good server")
+        warnings.append("its drain is set aside, since it would leave no good server")
     return tuple(filter(None, warnings))
 
 
 def pool_warnings(registry: Registry, needs_no_server: bool) -> Iterator[str]:
     if not registry.servers and not needs_no_server:
         yield "there is no server: the kubeconfig names only this pool's listener; set servers"
-    if any(
-        registry.drains.is_set_aside(address) for address in registry.drains.fleet if address in registry.rows
-    ):
-        yield "fleet drains are set aside here, since they would leave no good server"
+    drains = registry.drains
+    for kind, marks in (("fleet", drains.fleet), ("local", drains.local)):
+        if any(drains.is_set_aside(address) for address in marks if address in registry.rows):
+            yield f"{kind} drains are set aside here, since they would leave no good server"

@@ -11,7 +11,7 @@ from lbservice.base.text import countdown, exact_span, plural
 from lbservice.registry.events import Event, Kind, Reason
 from lbservice.registry.rehearsal import Batch, Destination, Rehearsal
 from lbservice.registry.server import Condition
-from lbservice.reporting.explain import WAITS
+from lbservice.reporting.explain import LATE_IF_BUSY, WAITS
 
 _MOST_NAMED = 3
 # Whoever makes a change that closes connections for one of these knows why.
@@ -32,7 +32,10 @@ class Preview(Struct, frozen=True):
     """What a change would do, if checks went on as they last did and no client came or went."""
 
     closes: Annotated[int, Meta(description="Connections that it would close, or have closed sooner.")]
-    within: Annotated[float | None, Meta(description="Seconds until the last of those is closed.")]
+    within: Annotated[
+        float | None,
+        Meta(description="Seconds until the last of those is due. A busy one may stay 5 s more."),
+    ]
     next: Annotated[tuple[str, ...], Meta(description="The servers that new clients would be offered to.")]
     summary: str
     caution: str | None = None
@@ -54,6 +57,8 @@ def tell(rehearsal: Rehearsal, subjects: Sequence[Address] = ()) -> Preview:
         sentences.append(f"After the next checks they {_where(later)}")
     if rehearsal.anyway:
         sentences.append(f"With or without this, lbservice closes {_batches(rehearsal.anyway)}")
+    if {*rehearsal.closings, *rehearsal.anyway} - {Reason.FAILURE}:
+        sentences.append(f"A connection is closed {LATE_IF_BUSY}")
     if rehearsal.spared:
         sentences.append(f"It spares {plural(rehearsal.spared, 'connection')} that would have been closed")
     for wait, count in rehearsal.waiting.items():

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from lbservice.base.address import Address, ResolvedAddress
@@ -14,6 +14,7 @@ from lbservice.config.credentials import Credentials
 from lbservice.config.settings import PoolSettings, Settings
 from lbservice.discovery.follower import SourceHealth
 from lbservice.proxy.factory import ProxyFactory
+from lbservice.registry.closing import Wait
 from lbservice.registry.health import Check
 from lbservice.registry.registry import Registry
 from lbservice.registry.server import Row
@@ -166,7 +167,7 @@ class PoolReader:
         check, expiry = server.health.last_check, server.certificate_expiry
         # The API tells repeated suspicion as ``suspect``.
         hold = None if server.setbacks.keeps_losing else server.setbacks.demotion
-        fates = (f for s in row.servers for f in registry.fates(s, self._factory.last_byte(s.address), now))
+        fates = [list(registry.fates(s, self._factory.last_byte(s.address), now)) for s in row.servers]
         return frozen.ServerSnapshot(
             address=str(address),
             state=row.state.name,
@@ -179,7 +180,8 @@ class PoolReader:
             source=self._origin(address, row.listed),
             connections=row.connections,
             pod_connections=sum(flows_on(server.address) for server in row.servers),
-            fate=explain.fate(fates, row.connections, now),
+            fate=explain.fate(chain(*fates), row.connections, now),
+            left_busy=sum(max((f.count for f in own if f.wait is Wait.LEFT), default=0) for own in fates),
             warnings=explain.server_warnings(row, registry.drains.is_set_aside(address), now + offset),
             suspect=server.suspect,
             slow=server.slow,

@@ -91,6 +91,7 @@ class ServerSnapshot(Struct, frozen=True):
         False
     )
     pod_connections: Annotated[int, Meta(description="Those of its connections that are from pods.")] = 0
+    left_busy: Annotated[int, Meta(description="Those that a roll left open, as they were never quiet.")] = 0
 
     @classmethod
     def gone(cls, address: str, drain: DrainSnapshot | None) -> "ServerSnapshot":

@@ -65,9 +65,12 @@ class Driver:
                         progress = True
         finally:
             self._awake = False
+        deadline = registry.next_deadline()
         if orders:
-            self._alarm.set(_RETRY_UNMET_ORDER)
-        elif (deadline := registry.next_deadline()) is not None:
+            self._alarm.set(
+                _RETRY_UNMET_ORDER if deadline is None else min(deadline - now, _RETRY_UNMET_ORDER)
+            )
+        elif deadline is not None:
             self._alarm.set(deadline - now)
         else:
             self._alarm.clear()

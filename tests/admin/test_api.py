@@ -106,14 +106,15 @@ def test_drain_undrain_and_failback_are_recorded_with_their_actor(service, pair,
     assert service.act(serving, "drain", timeout="2h").json["drain"] == first["drain"]
     assert hold(service)[0].server == other.name
     assert service.act(other, "drain").status == service.act(serving, "failback").status == 409
-    assert service.act(serving, "drain", timeout=0).json["connections"] == 0
+    service.act(serving, "drain", timeout=0)
+    service.wait(lambda: not service.server(serving)["connections"])
     assert [service.act(serving, "undrain").json["drain"] for _ in range(2)] == [None, None]
     assert service.act(serving, "failback").json["state"] == "ACTIVE"
     acts = [(e["kind"], e["actor"]) for e in service.history(serving)[::-1] if "actor" in e]
     assert acts == [
         (kind, "token from 127.0.0.1") for kind in ("drain", "drain", "closed", "undrain", "failback")
     ]
-    assert service.closings(other) == [("forced failback", 1)]
+    service.wait(lambda: service.closings(other) == [("forced failback", 1)])
 
 
 def test_a_change_says_whether_it_changed_anything_and_who_made_it(service, pair):
@@ -270,7 +271,8 @@ def test_metrics_and_probes_follow_the_pool(service, pair, hold):
     assert now["server_certificate_expiry_timestamp_seconds", "api", str(a)] > 2e9
     assert service.request("GET", "/readyz").status == 200
 
-    service.act(a, "drain", timeout=0)
+    service.act(a, "drain", timeout=0, force=True)
+    service.wait(lambda: not service.server(a)["connections"])
     b.readiness = (500, "")
     service.wait_state(b, "FAILED")
     hold(service)

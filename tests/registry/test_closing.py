@@ -182,7 +182,7 @@ def test_a_long_spread_writes_a_bounded_history():
 
 def test_a_drain_outlasts_leaving_the_list():
     world, serving = busy(listed=[A, B])
-    world.drain(serving)
+    world.drain(serving, force=True)
     world.set_members({A, B} - {serving})
     world.run(5).set_members([serving])
     world.run(5).add_clients(retry=None)
@@ -199,6 +199,8 @@ def test_draining_the_last_working_server_needs_force():
     world.set_members([A, B], default=D)
     world.run(2).drain(A)
     world.drain(D, force=True)
+    assert world.registry.drains.is_set_aside(A)
+    world.drain(A, force=True)
     assert world.registry.dial_order() == [B]
 
 

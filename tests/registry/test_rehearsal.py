@@ -64,9 +64,13 @@ def test_a_good_server_takes_the_clients_off_the_default(change):
 def test_under_spread_it_names_only_the_preferred_servers():
     world, _ = busy(rules=Rules(Policy.SPREAD, prefer=((A, B),)))
     told = preview(world, drain(world, A, 3 * 3600))
-    assert (told.next, told.summary) == ((str(B),), f"Closes 4 connections in 3 h; new ones go to {B}.")
+    late = "A connection is closed up to 5 s later if busy."
+    assert (told.next, told.summary) == (
+        (str(B),),
+        f"Closes 4 connections in 3 h; new ones go to {B}. {late}",
+    )
     assert {client.server for client in world.add_clients(5)} == {B}
-    assert fate(world, A) == "closed within 3 h, for drain"
+    assert fate(world, A) == "closed within 3 h, for drain, or up to 5 s later if busy"
 
 
 def test_a_forced_drain_closes_what_failure_would_keep():
@@ -75,7 +79,7 @@ def test_a_forced_drain_closes_what_failure_would_keep():
     assert fate(world.run(5), A) == "kept, since no other server is known to work"
     told = preview(world, drain(world, A, 20))
     assert (told.closes, told.within, told.next) == (8, 20, ())
-    assert fate(world, A) == "closed within 20 s, for drain"
+    assert fate(world, A) == "closed within 20 s, for drain, or up to 5 s later if busy"
 
 
 @pytest.mark.parametrize(("seconds", "closes", "within"), [(300, 0, None), (10, 6, 10)])

@@ -30,6 +30,8 @@ FREED_WITHIN = {
     Mode.FLICKERS: 40.0,
 }
 IGNORED_FOR = 6.0
+# A planned closing may be this late for a busy connection.
+QUIET_WAIT = 5.0
 LEAVES_FALLBACK_WITHIN = 10.0
 # A server that has turned clients away again and again stays suspect for up to a minute.
 SUSPECT_FOR = 70.0
@@ -40,9 +42,13 @@ FORGIVEN_WITHIN = 5.0
 
 class AuditedWorld(World):
     capacity = 3
+    # When the latest stall ended. No quiet moment could be seen during it.
+    resumed_at = float("-inf")
 
     def __init__(self, *args, **kwargs):
-        self.drained, self.fleet, self.broken = {}, set(), []
+        # The deadlines of this node's forced drains, and of its others.
+        self.drained, self.unforced = {}, {}
+        self.fleet, self.broken = set(), []
         self.listed, self.known = [], set()
         self._dialled, self._stalled = defaultdict(set), 0.0
         # When each server's mode or role last changed, and when it was last unwell, able to pass, or not UP.
@@ -61,6 +67,10 @@ class AuditedWorld(World):
     def strict(self):
         return self.registry.rules.strict
 
+    @property
+    def may_be_set_aside(self):
+        return self.fleet | self.unforced.keys()
+
     def expect(self, holds, complaint):
         # Recorded, since the code under test may catch what is raised inside it.
         if not holds:
@@ -73,6 +83,7 @@ class AuditedWorld(World):
         self.disturb()
         self._stalled += seconds + 0.5
         self.clock.stall(seconds)
+        self.resumed_at = self.clock.now
 
     def changed(self, *addresses):
         self.disturb()
@@ -113,7 +124,7 @@ class AuditedWorld(World):
 
     def working_for(self, seconds):
         """The listed, undrained servers that have really worked for that long."""
-        undrained = set(self.listed) - self.drained.keys() - self.fleet
+        undrained = set(self.listed) - self.drained.keys() - self.may_be_set_aside
         return {
             a for a in undrained if self.mode(a) in WORKING and self.time >= self._changed_at[a] + seconds
         }
@@ -124,15 +135,25 @@ class AuditedWorld(World):
         server = connection.server
         self.expect(server in self.known, "a connection was given to a removed server")
         self.expect(server not in self.drained, "a connection was given to a drained server")
-        spared = server in self.fleet and self.working_for(LEAVES_FALLBACK_WITHIN)
-        self.expect(not spared, "a connection was given to a fleet-drained server, though another works")
+        spared = server in self.may_be_set_aside and self.working_for(LEAVES_FALLBACK_WITHIN)
+        self.expect(not spared, "a connection was given to a drained server, though another works")
 
     def on_refusal(self, cause):
-        untried = self.known - self.drained.keys() - self.fleet - self._dialled_for_last
+        untried = self.known - self.drained.keys() - self.may_be_set_aside - self._dialled_for_last
         if self.strict:
             untried &= self.working_for(LEAVES_FALLBACK_WITHIN)
         self.expect(not untried, f"promise 1: a client was refused, and {untried} was not tried")
+        needed = self._works_though_drained() - self._dialled_for_last
+        self.expect(not needed, f"a client was refused, and the drain of {needed} was not set aside")
         super().on_refusal(cause)
+
+    def _works_though_drained(self):
+        """Those with a drain that was not forced, once every undrained server has long been dead."""
+        others = self.known - self.drained.keys() - self.unforced.keys()
+        is_lasting = all(self.time > self._changed_at[a] + LEAVES_FALLBACK_WITHIN for a in self.known)
+        if self.strict or not is_lasting or any(self.mode(a) is not Mode.DEAD for a in others):
+            return set()
+        return {a for a in self.known & self.unforced.keys() if self.mode(a) in WORKING}
 
     def on_client_dial(self, connection, server):
         self._dialled[connection.sock].add(server)
@@ -178,8 +199,13 @@ class AuditedWorld(World):
         if unchanged > limit:
             better = self.working_for(limit)
             self.expect(not better, f"promise 2: a client is on {server}, {mode}, though {better} works")
-        if server not in self.listed and unchanged > LEAVES_FALLBACK_WITHIN:
-            better = self.working_for(LEAVES_FALLBACK_WITHIN)
+        due = max(self.unforced.get(server, float("inf")), self.resumed_at)
+        if self.clock.now > due + QUIET_WAIT and age > QUIET_WAIT:
+            better = self.working_for(LEAVES_FALLBACK_WITHIN + QUIET_WAIT)
+            self.expect(not better, f"a client is on the drained {server}, though {better} works")
+        leaves_within = LEAVES_FALLBACK_WITHIN + (QUIET_WAIT if self.is_busy else 0)
+        if server not in self.listed and unchanged > leaves_within:
+            better = self.working_for(leaves_within)
             better = {a for a in better if self.time > self._odd_at[a] + SUSPECT_FOR}
             self.expect(not better, f"promise 2: a client is on the unlisted {server}, though {better} works")
 

@@ -149,12 +149,12 @@ class RecordedWorld(WordAuditedWorld):
         for address in ADDRESSES:
             ledger.modes[str(address)].set(now, self.mode(address))
             ledger.expected[str(address)].set(now, address in self._counted_on)
-            # Whether a fleet's drain is in force is the registry's to decide.
-            drained = address in self.drained or (None if address in self.fleet else False)
+            # Whether a drain that was not forced is in force is the registry's to decide.
+            drained = address in self.drained or (None if address in self.may_be_set_aside else False)
             ledger.drained[str(address)].set(now, drained)
         usable = self.known - self.drained.keys()
         ledger.surely_cut.set(now, bool(self.known) and all(self.mode(a) in CAUSES for a in usable))
-        ledger.maybe_cut.set(now, all(self.mode(a) is not Mode.UP for a in usable - self.fleet))
+        ledger.maybe_cut.set(now, all(self.mode(a) is not Mode.UP for a in usable - self.may_be_set_aside))
 
     def set_mode(self, mode, *addresses):
         super().set_mode(mode, *addresses)

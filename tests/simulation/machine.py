@@ -11,7 +11,7 @@ from lbservice.proxy.table import RELAYING
 from lbservice.registry.events import Reason
 from lbservice.registry.rules import Policy, Rules
 from lbservice.registry.states import ACTIVE
-from tests.simulation.auditor import WORKING
+from tests.simulation.auditor import QUIET_WAIT, WORKING
 from tests.simulation.words import WordAuditedWorld
 from tests.support.world import ADDRESSES, HELLO, NONSENSE, ONE_BYTE, PLAINTEXT, A, B, FakeClient, Mode
 
@@ -55,10 +55,11 @@ class Machine(RuleBasedStateMachine):
         seed=st.integers(0, 3),
         clients=st.sampled_from([(PLAINTEXT, HELLO), (PLAINTEXT, HELLO), (HELLO,), ()]),
         slow_check=st.sampled_from([1.5, 6.0]),
+        is_busy=st.sampled_from([False, False, True]),
     )
-    def start(self, listed, default, rules, seed, clients, slow_check):
+    def start(self, listed, default, rules, seed, clients, slow_check, is_busy):
         self.world = self.make_world(listed, default, rules, seed)
-        self.world.slow_check = slow_check
+        self.world.slow_check, self.world.is_busy = slow_check, is_busy
         self.odd_clients = []
         self.descriptors = self.world.descriptors.free
         for says in clients:
@@ -117,13 +118,18 @@ class Machine(RuleBasedStateMachine):
     def _drain(self, server, asked, force):
         world = self.world
         drain = world.registry.plan_drain(server, asked, force)
-        world.drained[server] = min(world.drained.get(server, asked.deadline), asked.deadline)
+        deadline = min((world.drained | world.unforced).get(server, asked.deadline), asked.deadline)
+        if force and server in world.unforced:
+            # While it was set aside, its closings may have been put off.
+            deadline = asked.deadline
+            del world.unforced[server]
+        (world.drained if force or server in world.drained else world.unforced)[server] = deadline
         world.registry.drain(server, drain, world.clock.now)
 
     @rule(servers=some)
     def undrain(self, servers):
         for server in servers:
-            if self.world.drained.pop(server, None):
+            if self.world.drained.pop(server, None) or self.world.unforced.pop(server, None):
                 self.world.changed(server)
             self.world.registry.undrain(server, self.world.clock.now, "test")
 
@@ -222,6 +228,8 @@ class Machine(RuleBasedStateMachine):
         for server in servers:
             assert world.load(server.address) <= server.connections <= ours.count(server.address)
         for server, deadline in world.drained.items():
+            if world.is_busy:
+                deadline = max(deadline, world.resumed_at) + QUIET_WAIT
             assert deadline > world.clock.now or not world.load(server), "a drain missed its deadline"
         self.every_closing_is_on_record()
 
@@ -240,7 +248,7 @@ class Machine(RuleBasedStateMachine):
         self.always()
         if UNSTEADY.isdisjoint(map(world.mode, ADDRESSES)):
             usable = {a for a in world.listed if world.mode(a) in WORKING} - world.drained.keys()
-            if usable - world.fleet:
+            if usable - world.may_be_set_aside:
                 # A client that was moved a moment ago, for preference, takes this long to come back.
                 astray = self.clients_astray()
                 world.run(1)

@@ -110,8 +110,8 @@ class WordAuditedWorld(AuditedWorld):
 
     def _is_true(self, why, server):
         rivals = self.known - self.drained.keys() - {server}
-        # Whether a fleet drain is in force is the balancer's to decide.
-        sure_rivals = rivals - self.fleet
+        # Whether a drain that was not forced is in force is the balancer's to decide.
+        sure_rivals = rivals - self.may_be_set_aside
         good = {a for a in self.listed if self._states[a] in GOOD_STATES}
         place = {a: self._place_in_prefer(a) for a in ADDRESSES}
         load = {
@@ -160,11 +160,16 @@ class WordAuditedWorld(AuditedWorld):
             left = re.match(rf"closed within ({_SPAN})[^(]*$", words)
             said = Said(re.sub(_SPAN, "", words), now + seconds_in(left[1]) if left else math.inf, streams)
             if (before := earlier.get(address)) and before.gist == said.gist and before.streams & streams:
-                is_kept = now <= before.deadline + _MOMENT
+                is_kept = now <= before.deadline + self._lateness(words) + _MOMENT
                 self.expect(is_kept, f"countdown: {address} has connections that were to be {before.gist}")
                 if before.deadline <= said.deadline:
                     said = before
             self._said[address] = said
+
+    def _lateness(self, words):
+        """How much longer the words allow this world's clients."""
+        late = re.search(rf"up to ({_SPAN}) later if busy", words)
+        return seconds_in(late[1]) if late and self.is_busy else 0
 
     def _audit_closing(self, event):
         if event.reason not in _BY_DEADLINE or not (said := self._said.get(event.server)):
@@ -211,7 +216,8 @@ class WordAuditedWorld(AuditedWorld):
         carry_out()
         # One check more, for the moment at which it happens to fall.
         slack = self.registry.rules.timeout + self.slow_check
-        self.run(max([6, *(batch.last + slack for _, batch in batches)]))
+        lateness = self._lateness(preview.summary)
+        self.run(max([6, *(batch.last + slack + lateness for _, batch in batches)]))
 
         expected, found = Counter(), Counter()
         for reason, batch in batches:
@@ -220,10 +226,11 @@ class WordAuditedWorld(AuditedWorld):
         is_exact = (
             all(batch.first or not batch.last for _, batch in batches) and Reason.FAILURE not in expected
         )
+        is_exact = is_exact and not (lateness and len(expected) > 1)
         for event in self._closings:
             found[event.reason] += event.count
             own = [batch for reason, batch in batches if reason == event.reason or not is_exact]
-            after, late = event.at - began, _MOMENT + slack * (not is_exact)
+            after, late = event.at - began, _MOMENT + lateness + slack * (not is_exact)
             in_time = any(batch.first * is_exact - _MOMENT <= after <= batch.last + late for batch in own)
             self.expect(in_time, f"preview: {preview}, and {event.reason} closed some after {after} s")
         holds = found == expected if is_exact else found.total() == expected.total()

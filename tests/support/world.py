@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import random
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -243,6 +244,7 @@ class FakeProbe:
 
 class FakeStream:
     half_closed = server_finished = False
+    last_from_server = -math.inf
 
     def __init__(self, world, near, far, from_server, owner, sent):
         self.server, self.from_server, self.last_active = far.server, from_server, world.clock.now
@@ -253,16 +255,21 @@ class FakeStream:
         world.streams[self] = None
         far.on_ready = self._hear
         if near.received:
-            far.send(near.received)
+            far.send(near.recv(len(near.received)))
         if far.received:
             self._hear()
         elif far.at_eof:
             world.clock.callLater(0, self._hear)
 
+    @property
+    def last_from_client(self):
+        return self._world.clock.now if self.client.is_busy or self._world.is_busy else -math.inf
+
     def _hear(self):
         if self._sockets[0].at_eof:
             self.end(Ending.SERVER_FINISHED)
         else:
+            self._sockets[0].received = b""
             self.bytes_from_server, self.from_server.last = 1, self._world.clock.now
             self.client.answered_after = self._world.clock.now - self.client.began
 
@@ -283,6 +290,9 @@ class FakeStream:
 
 class FakeClient:
     """Holds one connection, and opens another a little after losing it. It begins by sending ``says``."""
+
+    # It has a request in flight at every moment.
+    is_busy = False
 
     def __init__(self, world, retry=0.2, says=PLAINTEXT):
         self._world, self._retry, self.says = world, retry, says
@@ -436,6 +446,8 @@ class World:
         self._next_chatter = self.clock.callLater(0.5, self._chatter)
 
     is_chatty = True
+    # Every client has a request in flight at every moment.
+    is_busy = False
 
     def on_check(self, address, passed, latency):
         """A check has ended."""
