@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import socket
 import statistics
 import subprocess
@@ -13,9 +14,12 @@ from pathlib import Path
 import pytest
 
 from tests.support import needs
+from tests.support.programs import run as run_program
 from tests.support.service import Service
 from tests.support.waiting import wait_for
 
+# HAProxy 3.0, which .ci/install-tools unpacks.
+HAPROXY = str(needs.ROOT / ".tools/debian-13/bin/haproxy")
 _STREAM_MODULE = Path("/usr/lib/nginx/modules/ngx_stream_module.so")
 
 
@@ -39,6 +43,14 @@ def hardware():
     return (
         f"{os.cpu_count()} cores of {model}, Linux {platform.release()}, Python {platform.python_version()}"
     )
+
+
+def peer_versions():
+    told = [
+        run_program(needs.program(HAPROXY), "-v").stdout,
+        run_program(needs.program("nginx"), "-v").stderr,
+    ]
+    return "HAProxy {} and nginx {}".format(*(re.search(r"\d+\.\d+\.\d+", text)[0] for text in told))
 
 
 def accepts(address):
@@ -79,15 +91,15 @@ def haproxy(folder, address, body, core=None, tuning=""):
         "defaults\n mode tcp\n timeout connect 5s\n timeout client 1h\n timeout server 1h\n"
         f"listen pool\n bind {address}\n{body}\n"
     )
-    return running([needs.program("haproxy"), "-db", "-f", config], address, core)
+    return running([needs.program(HAPROXY), "-db", "-f", config], address, core)
 
 
 @contextmanager
-def lbservice(folder, address, pool, core=None, env=None, **top):
+def lbservice(folder, address, pool, core=None, env=None, runner=None, **top):
     service = Service(folder / f"lbservice-{address.port}", {"listen": address, **pool}, **top)
     service.listen = address
     try:
-        yield service.start(env=env, **pinned_to(core))
+        yield service.start(env=env, runner=runner, **pinned_to(core))
     finally:
         service.stop()
 

@@ -151,7 +151,8 @@ def haproxy(folder, address, backend, count):
         "defaults\n mode tcp\n timeout connect 5s\n timeout client 1h\n timeout server 1h\n"
         f"listen pool\n bind {address}\n server one {backend}\n"
     )
-    return master_and_workers([needs.program("haproxy"), "-W", "-db", "-f", config], address, signal.SIGUSR2)
+    words = [needs.program(common.HAPROXY), "-W", "-db", "-f", config]
+    return master_and_workers(words, address, signal.SIGUSR2)
 
 
 def nginx(folder, address, backend, count):

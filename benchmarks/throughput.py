@@ -13,6 +13,7 @@ from statistics import median
 
 from benchmarks import common
 from tests.support import needs
+from tests.support.namespace import private_network
 from tests.support.pki import Pki
 from tests.support.released import unpack_release
 from tests.support.servers import free_address
@@ -28,7 +29,7 @@ WORKLOADS = {
 PEERS = ("HAProxy", "nginx")
 TUNED_PEERS = ("HAProxy, 1 MiB pipes", "nginx, 64 KiB buffers")
 # Ratios to the peers differ from host to host, so only this tells whether a load has become slower.
-RELEASE = "lbservice 0.2.0"
+RELEASE = "lbservice 0.3.0"
 # The load generator's own limit. Two cores can beat it a little, by taking some of the kernel's work off it.
 DIRECT = "no balancer"
 
@@ -66,7 +67,7 @@ def start_balancers(stack, folder, backend, core, tls=False):
         service = stack.enter_context(common.lbservice(folder, free_address(), pool, core, env, relay=relay))
         yield name, service.wait_good(backend).listen, service.process.pid
     server = f" option httpchk GET /readyz\n server one {backend} check inter 1s"
-    server += " check-ssl verify none" * tls
+    server += " check-ssl verify none" if tls else ""
     for name, options, tuning in (
         ("HAProxy", " option splice-auto\n", ""),
         (
@@ -113,16 +114,17 @@ def measure(address, pid, workload, seconds, core):
 
 def run():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--seconds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=21, help="each takes about 40 times --seconds")
+    parser.add_argument("--seconds", type=int, default=1, help="for each load on each balancer")
     parser.add_argument("--only", default="", help="only the workloads with this in their name")
     parser.add_argument("--alone", action="store_true", help=f"only today's code and {RELEASE}")
     arguments = parser.parse_args()
     balancer_core, load_core = common.cores()
     workloads = [name for name in WORKLOADS if arguments.only in name]
     rates, costs = defaultdict(list), defaultdict(list)
-    print(f"{common.hardware()}; {arguments.rounds} rounds of {arguments.seconds} s", flush=True)
-    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
+    print(f"{common.hardware()}, {common.peer_versions()}")
+    print(f"{arguments.rounds} rounds of {arguments.seconds} s", flush=True)
+    with private_network(), tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         rigs = {}
         for tls in {workload == TLS for workload in workloads}:
             backend = start_backend(stack, Path(name), load_core, tls=tls)
@@ -137,30 +139,40 @@ def run():
                     rate, cost = measure(address, pid, workload, arguments.seconds, load_core)
                     rates[workload, balancer].append(rate)
                     costs[workload, balancer].append(cost)
+    print_rates([balancer for balancer, _, _ in balancers], workloads, rates, costs)
+    print_ratios(workloads, rates, costs, with_peers=not arguments.alone)
 
-    def ratio(workload, peers):
+
+def headings(workloads):
+    return [name[0].upper() + name[1:] for name in workloads]
+
+
+def print_rates(balancers, workloads, rates, costs):
+    def cell(workload, balancer):
+        cost = "" if balancer == DIRECT else f"; {common.figure(median(costs[workload, balancer]))} µs"
+        return common.summary(rates[workload, balancer]) + cost
+
+    rows = [[balancer, *(cell(workload, balancer) for workload in workloads)] for balancer in balancers]
+    common.print_table(["A second", *headings(workloads)], rows)
+
+
+def print_ratios(workloads, rates, costs, with_peers):
+    def ratio(figures, workload, others):
         """Round by round, since a shared machine's speed drifts by more than the balancers differ."""
-        fastest = max((rates[workload, peer] for peer in peers), key=median)
-        return median(
-            ours / theirs for ours, theirs in zip(rates[workload, "lbservice"], fastest, strict=True)
-        )
+        theirs = max((figures[workload, other] for other in others), key=median)
+        return median(a / b for a, b in zip(figures[workload, "lbservice"], theirs, strict=True))
 
-    def against(label, peers):
-        return [label, *(f"**{ratio(workload, peers):.2f}x**" for workload in workloads)]
+    def row(label, figures, others):
+        return [label, *(f"{ratio(figures, workload, others):.2f}x" for workload in workloads)]
 
-    names = [balancer for balancer, _, _ in balancers]
-    rows = [[name, *(common.summary(rates[workload, name]) for workload in workloads)] for name in names]
-    if not arguments.alone:
-        rows.append(against("Against the faster of HAProxy and nginx", PEERS))
-        rows.append(against("Against the fastest, tuned ones included", PEERS + TUNED_PEERS))
-    rows.append(against(f"Against {RELEASE}", [RELEASE]))
-    common.print_table(["A second", *workloads], rows)
     rows = [
-        [name, *(common.figure(median(costs[w, name])) for w in workloads)]
-        for name in names
-        if name != DIRECT
+        row(RELEASE, rates, [RELEASE]),
+        row(f"{RELEASE}, in CPU for each (less is better)", costs, [RELEASE]),
     ]
-    common.print_table(["CPU for each, in µs", *workloads], rows)
+    if with_peers:
+        rows.insert(0, row("the faster of HAProxy and nginx", rates, PEERS))
+        rows.insert(1, row("the fastest, tuned ones included", rates, PEERS + TUNED_PEERS))
+    common.print_table(["lbservice against", *headings(workloads)], rows)
 
 
 if __name__ == "__main__":
