@@ -1,13 +1,15 @@
 """Parses YAML as kubectl reads a kubeconfig, within the limits on a document's structure."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import yaml
 
+from lbservice.base.documents import parse_json
 from lbservice.base.errors import BadInput
 from lbservice.base.text import printable
-from lbservice.config.structure import MAX_DEPTH, MAX_ITEMS, TOO_DEEP, TOO_MANY_ITEMS
+from lbservice.config.structure import MAX_DEPTH, MAX_ITEMS, TOO_DEEP, TOO_MANY_ITEMS, check_json_structure
 
 _MAX_EXPANDED_TEXT = 2 * 1024 * 1024
 
@@ -45,7 +47,11 @@ class _Loader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[mi
 
 
 def parse_yaml(text: str) -> object:
-    """The one document in the text. JSON is YAML too."""
+    """The one document in the text."""
+    # kubectl, too, gives JSON to a parser of its own: YAML's refuses JSON's escapes for emoji.
+    if re.match(r'\s*\{\s*"', text):
+        check_json_structure(text)
+        return parse_json(text, "it")
     # YAML forbids tabs that an editor leaves at a line's end.
     lines = "\n".join(line.rstrip() for line in text.split("\n"))
     try:

@@ -20,8 +20,8 @@ from lbservice.config.structure import check_json_structure
 _SETTLE = 0.5
 _SETTLE_UNFINISHED_LINE = 2.0
 _MOST_ENTRIES = values.MOST_REPEATS * values.MAX_SERVERS
-# "[masters]" or "servers:", which would pass for a host when the settings supply the port.
-_HEADING = re.compile(r"\[[\w-]+\]|[\w-]+:")
+# "[masters]" and "servers:" would pass for hosts when the settings supply the port. "//" starts no comment.
+_NO_ADDRESS = re.compile(r"\[[\w-]+\]|[\w-]+:|//.*")
 _FORMAT = "write one host:port a line, with # before a comment"
 
 
@@ -49,7 +49,7 @@ def parse_server_file(text: str, source: object, port: int | None = None) -> Ser
     for number, line in enumerate(text.split("\n"), start=1):
         if entries := line.partition("#")[0].replace('"', "").strip(" \t,;"):
             with blaming(f"{source}: line {number}"):
-                if _HEADING.fullmatch(entries):
+                if _NO_ADDRESS.fullmatch(entries):
                     raise BadInput(f"{quoted(entries)} is not an address", _FORMAT)
                 servers += map(address, values.split_addresses(entries)[: _MOST_ENTRIES + 1])
             if len(servers) > _MOST_ENTRIES:

@@ -70,6 +70,7 @@ def test_the_current_context_is_read():
         TEXT.replace("tls-server-name: kubernetes", "<<: [{tls-server-name: kubernetes, server: 'a:1'}]"),
         TEXT.replace("    extensions: null", "    something-newer: 1"),
         json.dumps(yaml.load(TEXT, yaml.BaseLoader), indent="\t"),
+        json.dumps(yaml.load(TEXT, yaml.BaseLoader) | {"remark": "\N{ROCKET}"}),
     ],
 )
 def test_other_spellings_mean_the_same(typed):
