@@ -80,7 +80,8 @@ class Balancer:
         if uses_fast_relay(configuration.settings):
             relay = poller = FastRelay(reactor)
         wall, lookups = WallClock(reactor), Workers(reactor, "lookups", 8)
-        store = Store(reactor, wall, Workers(reactor, "store", 1), folder.path / DATABASE_FILE)
+        workers = Workers(reactor, "store", 1), Workers(reactor, "store's spare", 1)
+        store = Store(reactor, wall, *workers, folder.path / DATABASE_FILE)
         store.load()
         self.shared = ProcessResources(
             reactor=reactor,

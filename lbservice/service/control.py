@@ -1,6 +1,6 @@
 """Operators' changes: one at a time, validated, stored, and only then applied."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -23,8 +23,8 @@ from lbservice.registry.states import Status
 from lbservice.registry.transfer import export_policy
 from lbservice.reporting.previews import Preview
 from lbservice.service.rehearsing import Rehearser
-from lbservice.store.records import dump_drains, forced_among
-from lbservice.store.store import Store
+from lbservice.store.records import dump_local_drains
+from lbservice.store.store import MayStillBeStored, Store
 
 ListEdit = Callable[[list[Address]], Sequence[Address]]
 
@@ -142,8 +142,7 @@ class Control:
             drain = self._registry.plan_drain(address, asked, request.force)
             before = self._registry.drains.local.get(address)
             marks = {**self._registry.drains.local, address: drain}
-            await self._save("drains", dump_drains(marks, self._wall))
-            self._store.save_soon(self._pool, "forced drains", forced_among(marks) or None)
+            await self._save(dump_local_drains(marks, self._wall))
             self._registry.drain(address, drain, self._clock.seconds(), asked)
         return drain != before
 
@@ -154,7 +153,8 @@ class Control:
             self._check_undrain(address)
             was_drained = address in drains.local
             self._registry.undrain(address, self._clock.seconds(), actor)
-            self._store.save_soon(self._pool, "drains", dump_drains(drains.local, self._wall))
+            for key, value in dump_local_drains(drains.local, self._wall).items():
+                self._store.save_soon(self._pool, key, value)
             await self._flush("the drain is lifted")
         return was_drained
 
@@ -220,7 +220,7 @@ class Control:
             self._check_list(servers)
             if self._store.is_loaded and list(servers) == self._membership.listed:
                 return False
-            await self._save("list", self._membership.list_record(servers))
+            await self._save({"list": self._membership.list_record(servers)})
             self._membership.replace_list(servers, actor)
         return True
 
@@ -233,13 +233,18 @@ class Control:
             self._check_default(address)
             changed = address != self._membership.default
             # Saved even if it is the same, so that a default from a kubeconfig no longer follows that file.
-            await self._save("default", self._membership.default_record(address))
+            await self._save({"default": self._membership.default_record(address)})
             self._membership.replace_default(address, actor)
         return changed
 
-    async def _save(self, key: str, value: object) -> None:
+    async def _save(self, values: Mapping[str, object]) -> None:
         try:
-            await self._store.save(self._pool, key, value)
+            await self._store.save(self._pool, values)
+        except MayStillBeStored as error:
+            raise Unavailable(
+                f"nothing was changed for now, since {error}; the change may yet be stored, "
+                "and would apply if lbservice restarted before the disk had caught up"
+            ) from None
         except Unavailable as error:
             raise Unavailable(f"nothing was changed, since {error}") from None
 

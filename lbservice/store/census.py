@@ -1,11 +1,12 @@
 """How many connections each pool has, left in a file so that the next run can say what a crash cost."""
 
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+
+from lbservice.store.pending import write_in_place
 
 
 class _Count(msgspec.Struct):
@@ -26,12 +27,7 @@ class Census:
         if data == self._written:
             return
         with suppress(OSError):
-            fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-            try:
-                # One write in place, since ext4 flushes a file that is truncated or renamed.
-                os.write(fd, data.ljust(os.fstat(fd).st_size))
-            finally:
-                os.close(fd)
+            write_in_place(self._path, data)
             self._written = data
 
     def read(self, run: float) -> Mapping[str, int]:

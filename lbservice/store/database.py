@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, astuple
 
+from lbservice.store.pending import PRUNING_CLOCK, PendingFile
 from lbservice.store.query import Query
 from lbservice.store.records import Record, salvage
 
@@ -69,9 +70,11 @@ def peek(path: Path) -> Saved:
     """What a service has saved, read without disturbing it. Empty if that cannot be had."""
     try:
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
-            return _saved_in(db, lambda _: None)
+            saved = _saved_in(db, lambda _: None)
     except sqlite3.Error:
         return {}
+    pending = PendingFile(path).read(saved.get(PRUNING_CLOCK))
+    return saved | {(pool, key): value for pool, key, value in (pending.saved if pending else ())}
 
 
 class Database:

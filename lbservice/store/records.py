@@ -148,9 +148,10 @@ def dump_drains(drains: Mapping[Address, Drain], wall: WallClock) -> dict[str, A
     }
 
 
-def forced_among(drains: Mapping[Address, Drain]) -> list[str]:
-    """Saved under a key of its own, since ``SavedDrain`` cannot hold it."""
-    return [str(address) for address, drain in drains.items() if drain.forced]
+def dump_local_drains(drains: Mapping[Address, Drain], wall: WallClock) -> dict[str, Any]:
+    """By their keys in the store. ``SavedDrain`` cannot say which were forced, so that has its own key."""
+    forced = [str(address) for address, drain in drains.items() if drain.forced]
+    return {"drains": dump_drains(drains, wall), "forced drains": forced or None}
 
 
 def load_drains(

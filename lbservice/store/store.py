@@ -16,6 +16,7 @@ from lbservice.base.log import Log
 from lbservice.base.workers import Workers
 from lbservice.store.census import Census
 from lbservice.store.database import Database, Saved
+from lbservice.store.pending import PRUNING_CLOCK, Pending, PendingFile
 from lbservice.store.records import Record, Unsent
 from lbservice.store.recovery import RecoveringDatabase
 from lbservice.store.retention import PruningClock
@@ -30,10 +31,11 @@ _RETRY_DELAY = 2.0
 _HEARTBEAT = 30.0
 _TOUCH = 0.5
 _WRITE_TIMEOUT = 5.0
+_PENDING_TIMEOUT = 1.0
 _READ_TIMEOUT = 2.0
 _MOST_UNWRITTEN = 20_000
 _MOST_RUNS = 1000
-_PRUNING_CLOCK = ("", "pruning clock")
+_MOST_WRITES_IN_DOUBT = 100
 
 _log = Log()
 
@@ -42,24 +44,37 @@ def _damage_warning(what: str) -> str:
     return f"{what} is damaged in the store, and is ignored"
 
 
+class MayStillBeStored(Unavailable):
+    """A write is still under way, and nothing could be left on the disk to overrule it."""
+
+
 class _Contents(NamedTuple):
     saved: Saved
     last_id: int
     runs: list[Run]
+    pending: Unsent | None = None
 
 
 class Store:
-    """``worker`` must have one thread. What cannot be written is kept, and tried again.
+    """What cannot be written is kept, and tried again.
+
+    ``worker`` and ``spare_worker`` must have one thread each. The second is for when the first is stuck.
 
     Nothing is written until the file has been read, since that could overwrite what it holds. If the first
     read fails, it is tried again, and ``on_late_load`` is called when it works.
     """
 
-    def __init__(self, clock: Clock, wall: WallClock, worker: Workers, path: Path) -> None:
+    def __init__(
+        self, clock: Clock, wall: WallClock, worker: Workers, spare_worker: Workers, path: Path
+    ) -> None:
         self._clock = clock
-        self._worker = worker
+        self._worker, self._spare_worker = worker, spare_worker
         self._database = RecoveringDatabase(path)
         self._census = Census(path)
+        self._pending_file, self._has_pending_file = PendingFile(path), False
+        # Of the last write that worked and of those begun since, the values of PRUNING_CLOCK.
+        self._last_write: float | None = None
+        self._writes_in_doubt: deque[float] = deque(maxlen=_MOST_WRITES_IN_DOUBT)
         self._pruning = PruningClock(clock, wall)
         self._saved: Saved = {}
         self._unwritten_keys: set[tuple[str, str]] = set()
@@ -96,18 +111,27 @@ class Store:
 
     def export(self) -> bytes:
         """For a successor: all that may not be in the file yet."""
+        return msgspec.json.encode(self._unsent())
+
+    def _unsent(self) -> Unsent:
         saved = [(pool, key, value) for (pool, key), value in self._saved.items()]
-        return msgspec.json.encode(Unsent(saved, self.unwritten, self.last_id, self.runs[-1]))
+        return Unsent(saved, self.unwritten, self.last_id, self.runs[-1])
 
     def restore(self, data: bytes) -> None:
         """Takes a predecessor's ``export``, after ``load``. Raises msgspec.DecodeError if it is damaged."""
         unsent = msgspec.json.decode(data, type=Unsent)
-        for pool, key, value in unsent.saved:
-            self.save_soon(pool, key, value)
-        self._unwritten.extend(unsent.records)
+        self._saved |= {(pool, key): value for pool, key, value in unsent.saved}
+        # Even those that the file had when it was read: the predecessor's last write may have landed since.
+        self._unwritten_keys.update(self._saved)
+        self._soon.set_once(0)
+        self._add_unwritten(unsent.records)
         self.last_id = max(self.last_id, unsent.last_id)
         # The pools never stopped, so it is the same run.
         self._runs.start_at(unsent.run[0])
+
+    def _add_unwritten(self, records: list[Record]) -> None:
+        by_id = {record.id: record for record in (*records, *self._unwritten)}
+        self._unwritten = deque(sorted(by_id.values(), key=lambda r: r.id), maxlen=_MOST_UNWRITTEN)
 
     async def close(self) -> None:
         with suppress(Unavailable):
@@ -155,16 +179,21 @@ class Store:
             self._unwritten_keys.add((pool, key))
             self._soon.set_once(0)
 
-    async def save(self, pool: str, key: str, value: Any) -> None:
-        """Returns once the value is on disk. Otherwise raises Unavailable, and the old value stands."""
+    async def save(self, pool: str, values: Mapping[str, Any]) -> None:
+        """Returns once all the values are on disk. Otherwise raises Unavailable, and the old ones stand."""
         self.require_loaded()
-        old = self.saved(pool, key)
-        self.save_soon(pool, key, value)
+        old = {key: self.saved(pool, key) for key in values}
+        for key, value in values.items():
+            self.save_soon(pool, key, value)
         try:
-            if self._writing or (pool, key) in self._unwritten_keys:
-                await self.flush()
-        except Unavailable:
-            self.save_soon(pool, key, old)
+            if self._writing or any((pool, key) in self._unwritten_keys for key in values):
+                await self._wait_for_write()
+        except Unavailable as error:
+            is_under_way = self._writing
+            for key, value in old.items():
+                self.save_soon(pool, key, value)
+            if not await self._leave_pending() and is_under_way:
+                raise MayStillBeStored(str(error)) from None
             raise
 
     def append(self, record: Record) -> None:
@@ -174,6 +203,28 @@ class Store:
         self._soon.set_once(_BATCH_DELAY)
 
     async def flush(self) -> None:
+        """Returns once all is on disk. Otherwise raises Unavailable, and it is written when it can be."""
+        try:
+            await self._wait_for_write()
+        except Unavailable:
+            await self._leave_pending()
+            raise
+
+    async def _leave_pending(self) -> bool:
+        """Whether the values that stand now are sure to be the ones that a restart finds."""
+        if not self.is_loaded:
+            return False
+        data = msgspec.json.encode(Pending([self._last_write, *self._writes_in_doubt], self._unsent()))
+        self._has_pending_file = True
+        try:
+            await within(
+                self._clock, _PENDING_TIMEOUT, self._spare_worker.run(self._pending_file.write, data)
+            )
+        except OSError:
+            return False
+        return True
+
+    async def _wait_for_write(self) -> None:
         waiter: Deferred[None] = Deferred(
             lambda _: self._waiters.remove(waiter) if waiter in self._waiters else None
         )
@@ -217,13 +268,23 @@ class Store:
         # A later time than the next heartbeat's is not ours: the file may have been copied.
         if found.runs and 0 < touched - found.runs[-1][1] < _HEARTBEAT + _WRITE_TIMEOUT:
             found.runs[-1] = (found.runs[-1][0], touched)
-        return found
+        return found._replace(pending=self._pending_file.read(found.saved.get(PRUNING_CLOCK)))
 
     def _take(self, found: _Contents) -> None:
+        self._last_write = found.saved.get(PRUNING_CLOCK)
+        if pending := found.pending:
+            values = {
+                (pool, key): value for pool, key, value in pending.saved if (pool, key) != PRUNING_CLOCK
+            }
+            self._saved = values | self._saved
+            self._unwritten_keys.update(values)
+            self._add_unwritten([record for record in pending.records if record.id > found.last_id])
+            self.last_id = max(self.last_id, pending.last_id)
+            self._has_pending_file = True
         self._saved = found.saved | self._saved
         self.last_id = max(self.last_id, found.last_id)
         self._runs.set_earlier(found.runs)
-        if last_reading := self._saved.get(_PRUNING_CLOCK) or (found.runs and found.runs[-1][1]):
+        if last_reading := self._saved.get(PRUNING_CLOCK) or (found.runs and found.runs[-1][1]):
             self._pruning.resume(last_reading)
         self.is_loaded = True
 
@@ -247,7 +308,8 @@ class Store:
             self._worker.run(self._read_contents).addBoth(self._loaded_late, waiters)
             return
         pruning_time = self._pruning.now()
-        values = {key: self._saved[key] for key in self._unwritten_keys} | {_PRUNING_CLOCK: pruning_time}
+        values = {key: self._saved[key] for key in self._unwritten_keys} | {PRUNING_CLOCK: pruning_time}
+        self._writes_in_doubt.append(pruning_time)
         events = self._being_written = list(self._unwritten)
         # The run before is written again, since its end may have been found in the modification time.
         runs = self.runs[-2:]
@@ -274,9 +336,15 @@ class Store:
     ) -> None:
         self._writing, self._being_written = False, []
         if result is not None:
-            self._unwritten_keys.update(values.keys() - {_PRUNING_CLOCK})
+            self._unwritten_keys.update(values.keys() - {PRUNING_CLOCK})
             self._dropped += max(len(events) + len(self._unwritten) - _MOST_UNWRITTEN, 0)
             self._unwritten = deque([*events, *self._unwritten], maxlen=_MOST_UNWRITTEN)
+        else:
+            self._last_write = values[PRUNING_CLOCK]
+            self._writes_in_doubt.clear()
+            if self._has_pending_file and not (self._unwritten_keys or self._unwritten):
+                self._has_pending_file = False
+                self._spare_worker.run(self._pending_file.remove)
         self._note_problem(None if result is None else str(result.value))
         if not self._closed:
             self._note_findings()

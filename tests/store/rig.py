@@ -37,8 +37,8 @@ class Rig:
         self.path, self.clock = path, FakeClock()
         self.offset = now - self.clock.seconds()
         self.wall = WallClock(self.clock, lambda: self.clock.seconds() + self.offset)
-        self.disk = Disk(self.clock)
-        self.store = Store(self.clock, self.wall, self.disk, path)
+        self.disk, self.spare_disk = Disk(self.clock), Disk(self.clock)
+        self.store = Store(self.clock, self.wall, self.disk, self.spare_disk, path)
         self.store.load()
         self.history = History(self.store, self.wall)
 

@@ -64,7 +64,7 @@ def test_a_read_from_a_slow_disk_fails_and_the_next_one_works(rig):
 def test_what_could_not_be_written_is_read_and_written_later_but_a_refused_change_is_not(rig, broken_writes):
     records = rig.note(6000)
     with pytest.raises(Unavailable):
-        rig.finish(rig.store.save("api", "file default", "a:1"))
+        rig.finish(rig.store.save("api", {"file default": "a:1"}))
     assert rig.finish(rig.history.after(0, 10_000)) == records
     broken_writes.undo()
     rig.close()
@@ -182,7 +182,7 @@ def test_one_damaged_value_costs_only_itself_and_unknown_fields_cost_nothing(rig
 
 
 def test_nothing_saved_is_overwritten_before_it_has_been_read(rig):
-    rig.finish(rig.store.save("api", "drains", {"a:1": DRAIN}))
+    rig.finish(rig.store.save("api", {"drains": {"a:1": DRAIN}}))
     rig.close()
     with closing(sqlite3.connect(rig.path)) as db:
         db.execute("BEGIN EXCLUSIVE")
@@ -190,7 +190,7 @@ def test_nothing_saved_is_overwritten_before_it_has_been_read(rig):
     rig.store.on_late_load.append(lambda: loads.append(rig.store.saved("api", "drains")))
     rig.store.save_soon("api", "file default", "b:1")
     with pytest.raises(Unavailable, match="locked"):
-        rig.finish(rig.store.save("api", "drains", {}))
+        rig.finish(rig.store.save("api", {"drains": {}}))
     rig.close()
     assert loads == [{"a:1": DRAIN}]
     assert [Rig(rig.path).store.saved("api", key) for key in ("drains", "file default")] == [loads[0], "b:1"]
