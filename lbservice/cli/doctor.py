@@ -18,6 +18,7 @@ from lbservice.cli.client import Client
 from lbservice.cli.examination import OK, PROBLEM, WARNING, Examination, Report
 from lbservice.cli.host.fit import state_dir_of, unit_problems
 from lbservice.cli.oneshot import Network, SavedInMemory, run_once
+from lbservice.cli.pods_examination import examine_steering
 from lbservice.cli.service import json_asked, read_flags, write_json
 from lbservice.config.configuration import Configuration
 from lbservice.discovery.bypass import find_bypass
@@ -109,6 +110,9 @@ async def _examine_pool(network: Network, saved: Saved, served: set[str]) -> lis
     if pool.fleet and not credentials.waiting:
         fleet = FleetSource(context, pool.fleet, lambda orders: None)
         await _examine_source(reactor, fleet, report, "fleet")
+    if (pool.pods or pool.steer) and not credentials.waiting:
+        network.servers = members.known
+        await examine_steering(network, report)
     members.stop()
     if not members.known and network.own_server:
         error = names_only_us(pool, network.own_server)

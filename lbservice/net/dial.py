@@ -178,7 +178,9 @@ class Dialer:
                 sock.setblocking(False)
             sock.setsockopt(*NO_DELAY)
             if address in self.steered:
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY, OWN_PRIORITY)
+                # Without the privilege for this, the process steers nothing either.
+                with suppress(PermissionError):
+                    sock.setsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY, OWN_PRIORITY)
             for option in options:
                 sock.setsockopt(*option)
             code = sock.connect_ex(address)

@@ -1,5 +1,16 @@
-"""Diverts connections to the ``kubernetes`` Service, so that pods are served like the node's own clients.
+"""Steers connections to the ``kubernetes`` Service, and to the shared endpoints in ``steer``, in the kernel.
 
-Whenever that cannot be done well, the packet goes on to kube-proxy. Start at ``rules``, which is what the
-kernel does. ``diversion`` keeps those rules in force, through ``kernel``; ``entrance`` takes the connections.
+No byte of theirs passes through this process. It only decides, and whenever it cannot, kube-proxy decides as
+it would without us. A *flow* is one such connection, as the kernel's connection tracking knows it.
+
+``steering``      Starts and stops the rest, for one pool. The service uses only this and ``flows``.
+``destinations``  Which addresses are steered, and which servers may stand in for each.
+``keeper``        The loop that keeps the rules in force, and reads what happened to the flows.
+``observer``      Hands what the kernel says of flows to the four parts below.
+``flows``         Counts open flows as connections of their servers, and closes those that the registry names.
+``newcomers``     Watches each new flow until its server answers.
+``detours``       The clients that are left to kube-proxy, since steering did not work for them.
+``masquerading``  Learns whose source addresses kube-proxy hides, so that we hide the same ones.
+``wording``       What the status and the warnings say.
+``kernel/``       All the I/O. Start at ``kernel/rules.py``, which is what the kernel does with a packet.
 """

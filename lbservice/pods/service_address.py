@@ -5,14 +5,14 @@ from msgspec import Struct, field
 from lbservice.base.address import Address, as_ip
 from lbservice.base.documents import decode_as
 from lbservice.base.errors import BadInput
-from lbservice.base.outcome import Fault, Outcome
 from lbservice.base.text import quoted
 from lbservice.config import values
 from lbservice.net.http import HttpClient
 from lbservice.net.json_api import fetch_json
 
 _PATH = "/api/v1/namespaces/default/services/kubernetes"
-_NAMES = ("kubernetes.default.svc", "kubernetes")
+# Pods dial the Service by its address, or by one of these.
+SERVICE_NAMES = ("kubernetes.default.svc", "kubernetes")
 
 
 class _Port(Struct):
@@ -29,10 +29,6 @@ class _Service(Struct):
     spec: _Spec
 
 
-class NotAnApiServer(Fault):
-    """What answered ends TLS itself, as a managed cluster's front door may. Pods would not trust it."""
-
-
 def _address_in(document: object) -> Address:
     spec = decode_as(document, _Service).spec
     ip = as_ip(spec.cluster_ip)
@@ -42,7 +38,4 @@ def _address_in(document: object) -> Address:
 
 
 async def ask_for_service(client: HttpClient) -> Address:
-    service = await fetch_json(client, _PATH, _address_in)
-    if not (client.certificate and any(map(client.certificate.covers, (service.host, *_NAMES)))):
-        raise NotAnApiServer(Outcome.ERROR, f"it has no certificate for {service.host}, which pods dial")
-    return service
+    return await fetch_json(client, _PATH, _address_in)

@@ -1,26 +1,264 @@
-"""Leaves pods to kube-proxy, and says so."""
+"""One pool's steering: it starts and stops the parts, works out the rules, and says how things stand."""
+
+import socket
+from collections import Counter
+from contextlib import suppress
+from typing import Protocol
 
 from twisted.internet.defer import Deferred, succeed
 
+from lbservice.base.address import Address
+from lbservice.base.clock import Reactor, sleep
+from lbservice.base.errors import Unavailable, UserError
+from lbservice.base.workers import Workers, spawn
 from lbservice.config.settings import PoolSettings
-from lbservice.pods.flows import Flows
-from lbservice.reporting.pods import PodsSnapshot, PodsState
+from lbservice.discovery.sources import SourceContext
+from lbservice.net.dial import Dialer
+from lbservice.net.resolver import Resolver
+from lbservice.net.sockets import family_of
+from lbservice.pods import wording
+from lbservice.pods.destinations import Destination, Destinations
+from lbservice.pods.keeper import Keeper
+from lbservice.pods.kernel.firewall import Firewall, TableInUse, explain
+from lbservice.pods.kernel.rules import Layout
+from lbservice.pods.observer import Observer
+from lbservice.proxy.tallies import Tallies
+from lbservice.registry.registry import Registry
+from lbservice.registry.states import Status
+from lbservice.reporting.pods import ClientSnapshot, EndpointSnapshot, PodsSnapshot, PodsState
+from lbservice.store.store import Store
+
+_RETRY_AFTER = 5.0
+# In a handover, the process before owns the table until it has exited. That is worth no warning.
+_RETRY_WHILE_IN_USE, _WAIT_FOR_OWNER = 0.1, 2.0
+_MOST_BUSIEST = 10
+# In the store: whether a table of ours may be in the kernel. It is removed even if `pods` is then turned off.
+_HAS_TABLE = "pods service"
+
+
+class Resources(Protocol):
+    reactor: Reactor
+    resolver: Resolver
+    store: Store
 
 
 class Steering:
-    def __init__(self, *parts: object) -> None:
-        self.flows = Flows()
+    def __init__(
+        self,
+        name: str,
+        resources: Resources,
+        context: SourceContext,
+        registry: Registry,
+        dialer: Dialer,
+        tallies: Tallies,
+    ) -> None:
+        self._name, self._resources, self._registry, self._dialer = name, resources, registry, dialer
+        self._clock, self._log = resources.reactor, context.log
+        self._destinations = Destinations(
+            context, registry, resources.resolver, dialer.is_direct, self._replan
+        )
+        self._observer = Observer(self._clock, registry, tallies)
+        self.flows = self._observer.flows
+        self.flows.on_closing = self._wake
+        # One thread, so that what is asked of the kernel keeps its order.
+        self._thread = Workers(resources.reactor, "steering", 1)
+        self._settings: PoolSettings | None = None
+        # Each address that is steered, and the servers that are to share its new flows.
+        self._routes: dict[Address, tuple[Address, ...]] = {}
+        self._families: set[socket.AddressFamily] = set()
+        self._keeping: Deferred[None] = succeed(None)
+        self._keeper: Keeper | None = None
+        self._kernel_obstacle: UserError | None = None
+        self._warned: list[str] = []
+        # After ``stop``, it fires when the table is gone.
         self.stopped: Deferred[None] = succeed(None)
-        self.warnings: list[str] = []
 
     def configure(self, settings: PoolSettings) -> None:
-        self.warnings = ["pods are left to kube-proxy"] if settings.pods or settings.steer else []
+        if not (settings.pods or settings.steer):
+            self.stop()
+            return
+        self._settings, self._observer.excepted = settings, settings.pods_except
+        self._destinations.configure(settings)
+        self.review()
 
     def review(self) -> None:
-        pass
+        """Call it when the registry has changed."""
+        if self._settings:
+            self._destinations.follow_servers()
+            if self._observer.follow_servers() and self._keeper:
+                self._keeper.wake(to_list_flows=True)
+            self._replan()
 
     def stop(self) -> None:
-        pass
+        """Open flows go on, and new ones go where they would without us."""
+        # The kernel translates a flow only while some table has a NAT chain. For the Service, kube-proxy's
+        # has.
+        needs_our_chains = bool(self.flows.by_destination.keys() - {self._observer.service})
+        self._settings = None
+        self._destinations.configure(None)
+        self._replan()
+        if self._resources.store.saved(self._name, _HAS_TABLE) and not needs_our_chains:
+            self._resources.store.save_soon(self._name, _HAS_TABLE, None)
+            self.stopped = spawn(self._remove_table())
+
+    # What the rules should be
+
+    def _replan(self) -> None:
+        destinations = self._destinations.all
+        self._routes = {
+            address: ()
+            if self._obstacle_in_settings
+            else self._destinations.servers_for(destination, address)
+            for destination in destinations
+            for address in destination.addresses
+        }
+        services = (address for each in destinations if each.endpoint is None for address in each.addresses)
+        self._observer.service = next(services, None)
+        if (families := {family_of(address.host) for address in self._routes}) != self._families:
+            self._families = families
+            self._keeping.cancel()
+            self._kernel_obstacle = None
+            if families:
+                self._keeping = spawn(self._keep_rules())
+        self._observer.newcomers.follow_routes(self._routes, self._clock.seconds())
+        # In a pod the default server is the Service, which we dial before we have learnt that it is.
+        default = self._registry.default if self._settings else None
+        self._dialer.steered = {*self._routes, *([default] if default else [])}
+        self._wake()
+        self._log_new_warnings()
+
+    def _wake(self) -> None:
+        if self._keeper:
+            self._keeper.wake()
+
+    def _layout(self) -> Layout:
+        now, observer, registry = self._clock.seconds(), self._observer, self._registry
+        routes = self._routes
+        if observer.detours.is_for_everyone(now):
+            routes = routes | {address: () for address in routes if address == observer.service}
+        if self._settings and self._settings.steer:
+            # An address that a name no longer has is watched for as long as it has flows.
+            routes = {
+                a: () for a in self.flows.by_destination if family_of(a.host) in self._families
+            } | routes
+        any_server_would_do = registry.status is Status.OK and not any(s.suspect for s in registry.good)
+        masquerades = observer.masquerading.known(now, may_ask_again=any_server_would_do)
+        return Layout(routes, observer.service, masquerades, tuple(observer.excepted))
+
+    # The table
+
+    async def _keep_rules(self) -> None:
+        # The kernel is left alone until the reactor runs, since a take-over may yet be called off.
+        await sleep(self._clock, 0)
+        began = self._clock.seconds()
+        while True:
+            try:
+                await self._run_keeper()
+            except OSError as error:
+                obstacle: UserError = explain(error)
+            except Unavailable as error:
+                obstacle = error
+            if isinstance(obstacle, TableInUse) and self._clock.seconds() - began < _WAIT_FOR_OWNER:
+                await sleep(self._clock, _RETRY_WHILE_IN_USE)
+                continue
+            self._kernel_obstacle = obstacle
+            self._log_new_warnings()
+            await sleep(self._clock, _RETRY_AFTER)
+
+    async def _run_keeper(self) -> None:
+        firewall = Firewall(self._families)
+        try:
+            self._keeper = Keeper(
+                self._clock, self._log, self._thread, firewall, self._observer, self._layout
+            )
+            self._resources.store.save_soon(self._name, _HAS_TABLE, True)
+            await self._keeper.run()
+        finally:
+            self._keeper = None
+            self.flows.stop()
+            # After whatever the thread is still doing with it.
+            self._thread.run(firewall.close)
+
+    async def _remove_table(self) -> None:
+        def remove() -> None:
+            with suppress(OSError, Unavailable):
+                firewall = Firewall(())
+                try:
+                    firewall.remove()
+                finally:
+                    firewall.close()
+
+        await sleep(self._clock, 0)
+        await self._thread.run(remove)
+
+    # How things stand
+
+    @property
+    def _obstacle_in_settings(self) -> UserError | None:
+        return wording.NEEDS_PROXY_HEADER if self._settings and self._settings.proxy_protocol else None
+
+    def _obstacle(self, destination: Destination) -> UserError | None:
+        """What an operator must mend before that destination can be steered."""
+        is_loaded = self._keeper is not None and self._keeper.layout is not None
+        obstacle = self._obstacle_in_settings or (None if is_loaded else self._kernel_obstacle)
+        obstacle = obstacle or self._destinations.obstacle_for(destination)
+        if obstacle or destination.endpoint:
+            return obstacle
+        if self._observer.detours.is_for_everyone(self._clock.seconds()):
+            return wording.STEERING_FAILS
+        foreign = self._observer.foreign_server
+        return wording.foreign_server(foreign) if foreign and not self._layout().masquerades else None
+
+    def _pause(self, destination: Destination) -> str | None:
+        """Why no new flow is steered just now, if that is so."""
+        layout = self._keeper.layout if self._keeper else None
+        if layout and any(layout.routes.get(address) for address in destination.addresses):
+            return None
+        return "it is starting" if self._registry.good else "no server is good"
+
+    @property
+    def warnings(self) -> list[str]:
+        obstacles = ((each.endpoint, self._obstacle(each)) for each in self._destinations.all)
+        found = [wording.cannot_steer(endpoint, obstacle) for endpoint, obstacle in obstacles if obstacle]
+        if self._settings and (detoured := self._observer.detours.lasting(self._clock.seconds())):
+            found.append(wording.detoured(detoured))
+        return found
+
+    def _log_new_warnings(self) -> None:
+        warnings = self.warnings
+        # The advice tells the kind of trouble. The words before it may name another server at each try.
+        advice = [warning.rpartition("; ")[2] for warning in warnings]
+        for warning, kind in zip(warnings, advice, strict=True):
+            if kind not in self._warned:
+                self._log.warning(warning)
+        self._warned = advice
 
     def snapshot(self) -> PodsSnapshot | None:
-        return PodsSnapshot(PodsState.OFF, self.warnings[0], None, 0, 0, ()) if self.warnings else None
+        service = next((each for each in self._destinations.all if each.endpoint is None), None)
+        if service is None:
+            return None
+        address, obstacle = self._observer.service, self._obstacle(service)
+        clients = Counter(key.client.host for key in self.flows if key.destination == address)
+        pause = obstacle.problem if obstacle else self._pause(service)
+        if pause:
+            state = PodsState.OFF if obstacle else PodsState.PAUSED
+        else:
+            state = PodsState.DIVERTING if self._observer.has_met_a_pod else PodsState.IDLE
+        return PodsSnapshot(
+            state=state,
+            summary=wording.pods_summary(state, address, pause, clients),
+            service=str(address) if address else None,
+            connections=clients.total(),
+            accepted=self.flows.accepted,
+            busiest=tuple(ClientSnapshot(*client) for client in clients.most_common(_MOST_BUSIEST)),
+        )
+
+    def endpoints(self) -> tuple[EndpointSnapshot, ...]:
+        return tuple(self._endpoint(each) for each in self._destinations.all if each.endpoint)
+
+    def _endpoint(self, destination: Destination) -> EndpointSnapshot:
+        obstacle = self._obstacle(destination)
+        pause = obstacle.problem if obstacle else self._pause(destination)
+        connections = sum(self.flows.by_destination[address] for address in destination.addresses)
+        summary = wording.endpoint_summary(pause, connections)
+        return EndpointSnapshot(str(destination.endpoint), pause is None, summary, connections)

@@ -1,4 +1,4 @@
-"""The part of a pool's snapshot that is about pods. It is public, like the rest."""
+"""The part of a pool's snapshot that is about pods and shared endpoints. It is public, like the rest."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -7,11 +7,12 @@ from msgspec import Meta, Struct
 
 
 class PodsState(StrEnum):
+    # New connections are steered to the chosen server.
     DIVERTING = "diverting"
-    # The rules are in force, but no pod's connection has come by them.
+    # The rules are in force, but no pod's connection has been seen.
     IDLE = "idle"
     PAUSED = "paused"
-    # Something that an operator must mend keeps it from diverting.
+    # Something that an operator must mend keeps it from steering.
     OFF = "off"
 
 
@@ -35,6 +36,15 @@ class PodsSnapshot(Struct, frozen=True):
         return self.state in (PodsState.DIVERTING, PodsState.IDLE)
 
 
+class EndpointSnapshot(Struct, frozen=True):
+    """One of the shared endpoints that the setting `steer` lists."""
+
+    address: str
+    is_steered: bool
+    summary: str
+    connections: int
+
+
 class PodCounts(Struct, frozen=True):
     """How many of an incident's connections came from pods."""
 
@@ -50,4 +60,4 @@ def drain_coverage(pods: PodsSnapshot | None, is_kubernetes: bool) -> str | None
         return "A drain does not cover pods, which go through kube-proxy." if is_kubernetes else None
     if pods.state is not PodsState.DIVERTING:
         return f"A drain may not cover pods just now: {pods.summary}."
-    return "A drain covers this node's pods, but not connections that they made past lbservice."
+    return "A drain covers this node's pods too."

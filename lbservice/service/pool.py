@@ -85,7 +85,6 @@ class Pool:
         )
         self.credential_watch = CredentialWatch(reactor, resources.files, self.log, self._use_credentials)
         self._dialer = Dialer(reactor, resources.poller, resources.resolver)
-        self._dialer.steered = resources.steered
         self._connector = Connector(reactor, self._dialer.dial, self.log.warning)
         self._proxying = Proxying(resources, name, self.log, self.registry, self._dialer.dial)
         self.factory = self._proxying.factory
@@ -110,7 +109,9 @@ class Pool:
             self.membership.forget,
             took_over=handover is not None,
         )
-        self.steering = Steering(name, resources, context, self.registry, self._dialer, self._connector)
+        self.steering = Steering(
+            name, resources, context, self.registry, self._dialer, self.factory.context.tallies
+        )
         self.reader = PoolReader(
             name,
             resources.node,
@@ -178,8 +179,8 @@ class Pool:
 
     def stop(self, why: str) -> None:
         self.driver.stop()
-        self._proxying.stop(why)
         self.steering.stop()
+        self._proxying.stop(why)
         askers = (self._agents, self._discovery, self._fleet, self._rules, self._names, self._known)
         for part in (*askers, self.credential_watch, self.trends):
             part.stop()

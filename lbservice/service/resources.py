@@ -3,7 +3,6 @@
 import time
 from dataclasses import dataclass, field
 
-from lbservice.base.address import Address
 from lbservice.base.clock import Reactor, StallDetector, WallClock
 from lbservice.base.workers import Workers
 from lbservice.net.poller import Poller
@@ -45,8 +44,6 @@ class ProcessResources:
     store: Store
     history: History
     ports: Ports = field(default_factory=Ports)
-    # The addresses that this process diverts to itself.
-    steered: set[Address] = field(default_factory=set)
     cpu: CpuTime = field(default_factory=CpuTime)
     digest: Digest = field(init=False)
 

@@ -10,11 +10,15 @@ import ctypes
 import http.client
 import json
 import os
+import re
+import select
+import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import wraps
+from ipaddress import ip_address
 from pathlib import Path
 
 from lbservice.base.address import Address
@@ -26,6 +30,7 @@ from tests.support.waiting import wait_for
 
 SERVICE, SERVICE_6 = Address("10.98.0.1", 443), Address("fd98::1", 443)
 US, KUBE_PROXY = "lbservice", "kube-proxy"
+_LEFT_ALONE = 77
 _NEW_NETWORK = 0x40000000
 _HERE = "/proc/thread-self/ns/net"
 _LIBC = ctypes.CDLL(None, use_errno=True)
@@ -79,6 +84,15 @@ class Host:
     def set(self, name, value):
         with self.entered():
             Path("/proc/sys/net", name).write_text(str(value))
+
+    @contextmanager
+    def policy(self, rules, hook="forward"):
+        """Stands for a network plugin. These all judge a packet after its destination is translated."""
+        self.nft(f"table inet plugin {{ chain judge {{ type filter hook {hook} priority 95; {rules}; }}; }}")
+        try:
+            yield
+        finally:
+            self.nft("delete table inet plugin")
 
     def connect(self, address, timeout=5):
         with self.entered():
@@ -135,6 +149,21 @@ class Lan(Host):
             "link set lan up",
         )
 
+    @contextmanager
+    def unplugged(self, *servers):
+        """No packet reaches them, or leaves them."""
+        hosts = [("ip6" if ":" in server.address.host else "ip", server.address.host) for server in servers]
+        arriving = "".join(f"{ip} daddr {host} drop;" for ip, host in hosts)
+        leaving = "".join(f"{ip} saddr {host} drop;" for ip, host in hosts)
+        self.nft(
+            f"table inet power {{ chain in {{ type filter hook prerouting priority 0; {arriving} }};"
+            f" chain out {{ type filter hook output priority 0; {leaving} }}; }}"
+        )
+        try:
+            yield
+        finally:
+            self.nft("delete table inet power")
+
 
 class Client(Host):
     """A host that dials the Service."""
@@ -149,9 +178,14 @@ class Client(Host):
         return connection
 
     def way(self, timeout=5):
-        """Makes one call, and says who carried it."""
+        """Makes one call, and says who chose its server."""
         with closing(self.open(timeout)) as connection:
             return self.node.way_of(connection.sock)
+
+    def reaches(self, timeout=5):
+        """Makes one call, and says which server it reached."""
+        with closing(self.open(timeout)) as connection:
+            return self.node.server_of(connection.sock)
 
     def attempt(self, timeout=5):
         try:
@@ -164,6 +198,13 @@ def ask(connection):
     connection.request("GET", "/readyz/ping")
     response = connection.getresponse()
     assert (response.status, response.read())[0] == 200
+
+
+def is_reset(connection, timeout=0):
+    """Whether a reset reaches it, though it sends nothing."""
+    poller = select.poll()
+    poller.register(connection.sock, select.POLLERR)
+    return bool(poller.poll(1000 * timeout))
 
 
 class Node(Client):
@@ -190,6 +231,12 @@ class Node(Client):
             f"address add {self.pod_address(0, 1)}/{self.link_length} dev cni0",
             "link set cni0 up",
         )
+        self.ip_word = "ip6" if six else "ip"
+        self.watch_ways()
+
+    @property
+    def clients(self):
+        return self.bridged, self.routed, self
 
     @property
     def link_length(self):
@@ -201,14 +248,33 @@ class Node(Client):
     def pod_address(self, link, host):
         return f"fd10:{self.number}:1:{link + 1}::{host}" if self.six else f"10.{self.number}.{link}.{host}"
 
-    def way_of(self, sock):
-        """By the node's own table of sockets, and not by anything that lbservice says."""
+    def watch_ways(self):
+        """A NAT chain between ours and kube-proxy's marks the connections that we have left to it."""
+        for hook in ("prerouting", "output"):
+            chain = f"chain {hook} {{ type nat hook {hook} priority -105; ct mark set {_LEFT_ALONE}; }}"
+            self.nft(f"table inet witness {{ {chain}; }}")
+
+    def tracked(self, sock):
+        """The kernel's own line about that connection."""
         with self.entered():
-            table = Path(f"/proc/thread-self/net/tcp{'6' * self.six}").read_text()
-        ends = {
-            tuple(end[-4:] for end in line.split()[1:3]) for line in table.splitlines()[1:] if " 01 " in line
-        }
-        return US if (f"{PORT:04X}", f"{sock.getsockname()[1]:04X}") in ends else KUBE_PROXY
+            lines = Path("/proc/thread-self/net/nf_conntrack").read_text().splitlines()
+        ports = f"sport={sock.getsockname()[1]} dport={sock.getpeername()[1]} "
+        return next(line for line in lines if ports in line and "ESTABLISHED" in line)
+
+    def way_of(self, sock):
+        """Who chose its server: by the kernel's word, and not by anything that lbservice says."""
+        return KUBE_PROXY if f"mark={_LEFT_ALONE} " in self.tracked(sock) else US
+
+    def server_of(self, sock):
+        reached = ip_address(re.findall(r"src=(\S+)", self.tracked(sock))[1])
+        return next(server for server in self.servers if ip_address(server.address.host) == reached)
+
+    def ways(self):
+        return {client.attempt() for client in self.clients}
+
+    def wait_steered(self, timeout=30):
+        """kube-proxy gets the first connection from each range of addresses."""
+        self.lbservice.wait(lambda: self.ways() == {US}, f"{self.name} to steer", timeout=timeout)
 
     def has_table(self):
         return "lbservice" in self.nft("list tables")
@@ -218,7 +284,7 @@ class Node(Client):
         self.lan.cleanup.callback(self.lbservice.stop)
         return self.lbservice
 
-    def kube_proxy(self, mode, kubeconfig):
+    def kube_proxy(self, mode, kubeconfig, **flags):
         """Not yet started. The zeros keep it from changing settings that the whole machine shares."""
         self.proxy = HostDaemon(
             self,
@@ -233,6 +299,7 @@ class Node(Client):
             conntrack_tcp_timeout_established=0,
             conntrack_tcp_timeout_close_wait=0,
             oom_score_adj=0,
+            **flags,
         )
         needs.program("nft" if mode == "nftables" else "iptables")
         return self.proxy
@@ -243,7 +310,7 @@ class Node(Client):
                 rules = self.run("iptables-save")
             else:
                 tables = self.nft("list tables")
-                family = "ip6" if self.six else "ip"
+                family = self.ip_word
                 rules = (
                     self.nft(f"list table {family} kube-proxy") if f"{family} kube-proxy" in tables else ""
                 )
@@ -280,9 +347,9 @@ class Pod(Client):
 class Plane:
     """Real API servers that nodes can reach. Their etcd has an address of its own, which gets no faults."""
 
-    def __init__(self, cluster, cleanup, hosts, hosts_6=()):
+    def __init__(self, cluster, cleanup, hosts, hosts_6=(), names=(), **flags):
         self.cluster, self._cleanup = cluster, cleanup
-        names = ("kubernetes", "10.99.0.1", SERVICE.host, SERVICE_6.host, *hosts, *hosts_6)
+        names = ("kubernetes", "10.99.0.1", SERVICE.host, SERVICE_6.host, *hosts, *hosts_6, *names)
         cluster.serving = cluster.pki.issue(*names)
         self.lan = Lan(cluster.folder, cleanup, cluster.pki.trusting())
         self.lan.trust.load_cert_chain(cluster.admin)
@@ -290,7 +357,7 @@ class Plane:
         cluster.api_servers()
         six = {"service_cluster_ip_range": "fd98::/112", "etcd_prefix": "/six"}
         self.servers, self.servers_6 = side_by_side(
-            lambda start: cluster.api_servers(*start[0], **start[1]), [(hosts, {}), (hosts_6, six)]
+            lambda start: cluster.api_servers(*start[0], **start[1], **flags), [(hosts, {}), (hosts_6, six)]
         )
 
     def call(self, server, method, path, body=None):
@@ -301,17 +368,16 @@ class Plane:
             return response.status, json.loads(response.read())
 
     @contextmanager
-    def unplugged(self, server):
-        host = server.address.host
-        chain = f"type filter hook prerouting priority 0; ip daddr {host} drop; ip saddr {host} drop;"
-        silence = f"type filter hook output priority 0; ip saddr {host} drop;"
-        self.lan.nft(f"table ip power {{ chain in {{ {chain} }}; chain out {{ {silence} }}; }}")
+    def frozen(self, *servers):
+        for server in servers:
+            server.process.send_signal(signal.SIGSTOP)
         try:
             yield
         finally:
-            self.lan.nft("delete table ip power")
+            for server in servers:
+                server.process.send_signal(signal.SIGCONT)
 
-    def node(self, name, mode, six=False, **pool):
+    def node(self, name, mode, six=False, proxy_flags=None, **pool):
         """With a pod on each kind of link. Neither kube-proxy nor lbservice is started."""
         node, servers = Node(self.lan, name, six), self.servers_6 if six else self.servers
         status = {
@@ -321,7 +387,8 @@ class Plane:
         made = self.call(servers[0], "POST", "/api/v1/nodes", {"metadata": {"name": name}, "status": status})
         assert made[0] == 201, made
         node.servers, node.bridged, node.routed = servers, Pod(node, bridged=True), Pod(node, bridged=False)
-        node.kube_proxy(mode, self.cluster.kubeconfig(f"{name}-proxy.conf", servers[-1], self.cluster.admin))
+        proxy_config = self.cluster.kubeconfig(f"{name}-proxy.conf", servers[-1], self.cluster.admin)
+        node.kube_proxy(mode, proxy_config, **proxy_flags or {})
         kubelet = self.cluster.pki.issue_raw(f"system:node:{name}", "system:nodes")
         node.service(kubeconfig=self.cluster.kubeconfig(f"{name}.conf", servers[0], kubelet), **pool)
         node.pod_config = self.cluster.kubeconfig(f"{name}-pod.conf", node.api, self.cluster.admin)
