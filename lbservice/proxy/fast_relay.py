@@ -165,7 +165,10 @@ class FastRelay:
                 try:
                     end = find_plain(fd)
                     if end is None or flags != _READABLE:
-                        if end := self._ends.get(fd):
+                        if end is not None and flags & _FINISHING and end.interest == READING:
+                            # The usual end of a stream, with nothing waiting to be written to it.
+                            self._copy(end, now, may_be_last=True)
+                        elif end := self._ends.get(fd):
                             self._attend(end, flags, now, len(events))
                         elif ready := self._watchers.get(fd):
                             ready()
