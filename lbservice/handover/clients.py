@@ -18,7 +18,7 @@ from lbservice.proxy.factory import ProxyFactory
 from lbservice.proxy.opening import Opening
 from lbservice.proxy.relay import EndState
 from lbservice.proxy.table import NOT_PLACED, OPENING, RELAYING, Traffic
-from lbservice.registry.transfer import ExportedAddress
+from lbservice.registry import ServerKey
 
 # Gives this process's descriptor for a number in the export. The caller then owns it.
 Take = Callable[[int], int]
@@ -48,7 +48,7 @@ def export_clients(factory: ProxyFactory, is_bridged: Callable[[Address], bool])
     factory.finish_closings()
     traffic = [
         ExportedTraffic(
-            ExportedAddress.of(server),
+            ServerKey.of(server),
             (traffic.from_clients.bytes, traffic.from_clients.last),
             (traffic.from_server.bytes, traffic.from_server.last),
             [_export_placed(connection) for connection in traffic.connections.values()],

@@ -5,14 +5,14 @@ import msgspec
 from lbservice.handover.counters import export_counters, of_pool
 from lbservice.handover.manifest import ExportedPool
 from lbservice.handover.records import ExportedProxy
-from lbservice.registry.transfer import STATE_VERSION, ExportedPolicy, Serials, export_policy, restore_policy
+from lbservice.registry import STATE_VERSION, Serials
 from lbservice.service.pool import Pool
 
 
 def export_pool(pool: Pool, clients: ExportedProxy) -> ExportedPool:
     return ExportedPool(
         clients,
-        state=msgspec.msgpack.encode(export_policy(pool.registry)),
+        state=pool.registry.export(),
         state_version=STATE_VERSION,
         trends=pool.trends.export(),
         counters=export_counters(of_pool(pool)),
@@ -20,26 +20,28 @@ def export_pool(pool: Pool, clients: ExportedProxy) -> ExportedPool:
 
 
 def restore_pool(pool: Pool, exported: ExportedPool, now: float) -> None:
-    restore_policy(pool.registry, _read_state(pool, exported), serials_of(exported.proxy), now)
+    serials = _serials_of(exported.proxy)
+    if not _take_state_over(pool, exported, serials, now):
+        pool.registry.take_over(None, serials, now)
+        # Only now, since a drain that is set aside while its server seems to be empty loses its deadline.
+        pool.restore_drains()
     pool.trends.restore(exported.trends)
 
 
-def _read_state(pool: Pool, exported: ExportedPool) -> ExportedPolicy | None:
+def _take_state_over(pool: Pool, exported: ExportedPool, serials: Serials, now: float) -> bool:
+    afresh = "The servers are checked afresh"
     if exported.state_version != STATE_VERSION:
-        pool.log.info(
-            "The servers are checked afresh, since the other release keeps their states in another form"
-        )
-        return None
+        pool.log.info(f"{afresh}, since the other release keeps their states in another form")
+        return False
     try:
-        return msgspec.msgpack.decode(exported.state, type=ExportedPolicy)
+        pool.registry.take_over(exported.state, serials, now)
     except msgspec.DecodeError as error:
-        pool.log.warning(
-            f"The servers are checked afresh, since their states in the parcel cannot be read: {error}"
-        )
-        return None
+        pool.log.warning(f"{afresh}, since their states in the parcel cannot be read: {error}")
+        return False
+    return True
 
 
-def serials_of(clients: ExportedProxy) -> Serials:
+def _serials_of(clients: ExportedProxy) -> Serials:
     return {
         traffic.server.address: [connection.serial for connection in traffic.connections]
         for traffic in clients.traffic

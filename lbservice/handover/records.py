@@ -11,7 +11,7 @@ from msgspec import Struct
 from lbservice.base.address import Address
 from lbservice.net.sockets import USUAL_DEAD_PEER_TIMEOUT
 from lbservice.proxy.relay import EndState
-from lbservice.registry.transfer import ExportedAddress
+from lbservice.registry import ServerKey
 
 
 class ExportedPort(Struct):
@@ -42,7 +42,7 @@ class ExportedConnection(Struct, gc=False, omit_defaults=True):
 
 
 class ExportedTraffic(Struct):
-    server: ExportedAddress
+    server: ServerKey
     # Bytes, and the time of the last.
     from_clients: tuple[int, float]
     from_server: tuple[int, float]

@@ -11,8 +11,7 @@ from lbservice.base.address import Address
 from lbservice.base.clock import Alarm, Clock, StallDetector
 from lbservice.base.outcome import Fault, Finding, Outcome
 from lbservice.base.text import span
-from lbservice.registry.pace import Pace
-from lbservice.registry.registry import Registry
+from lbservice.registry import Registry
 
 # Timers may ring this much early, by rounding.
 _SLACK = 1e-6
@@ -63,7 +62,7 @@ class Agent:
     def __init__(self, context: AgentContext, address: Address, make_probe: MakeProbe, place: int) -> None:
         self._context = context
         self._address = address
-        self._pace = Pace(context.registry, context.registry.servers[address], context.random)
+        self._pace = context.registry.pace(address, context.random)
         self._alarm = Alarm(context.clock, self._step)
         # Under way, oldest first.
         self._checks: list[_Check] = []

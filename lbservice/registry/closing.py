@@ -1,22 +1,23 @@
-"""When a server's connections are closed, and why. The driver and the pages read the same ``Fate``."""
+"""The whole answer to "why was this connection closed?". The driver and the pages read the same ``Fate``.
+
+There are three kinds of closing. A *failure* closes a failing server's connections, once another server is a
+refuge and the grace is over. An *automatic failback* empties a STANDBY once a listed server is good. An
+*eviction* carries out a drain, a removal, a failback or ``return_after`` by its deadline. The last two kinds
+are planned, and so wait a little for a moment at which a connection has no request in flight.
+"""
 
 import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import Any
 
 from lbservice.base.outcome import Outcome
 from lbservice.base.text import exact_span
 from lbservice.registry.events import CloseOrder, Reason
-from lbservice.registry.eviction import Eviction
-from lbservice.registry.health import NEVER, Trouble
-from lbservice.registry.placement import Placement
-from lbservice.registry.refuge import find_refuge, time_to_answer, unanswered_since
-from lbservice.registry.roster import Roster
-from lbservice.registry.server import Server
-from lbservice.registry.stampede import StampedeGuard
-from lbservice.registry.states import STANDBY
+from lbservice.registry.rules import Rules
+from lbservice.registry.state import NEVER, Check, Eviction, Server, Trouble
 
 _EVERY_SERIAL = range(sys.maxsize)
 _AT_ONCE = {
@@ -37,7 +38,7 @@ class Wait(Enum):
     PLANNED_IF_QUIET = auto()
     QUIET_OR_LEFT = auto()
     LEFT = auto()
-    # The four graces of a failing server.
+    # The graces of a failing server.
     SHUTTING_DOWN = auto()
     FINISHING = auto()
     SLOW = auto()
@@ -63,168 +64,256 @@ class Fate:
     order: CloseOrder | None = None
 
 
+def fates(server: Server, last_byte: float, now: float) -> Iterator[Fate]:
+    """This changes nothing. ``last_byte`` is when the server last sent a client anything."""
+    if not server.connections:
+        return
+    if server.failing and (trouble := server.trouble):
+        yield _for_failure(server, trouble, last_byte, now)
+    if server.row.is_standby:
+        yield from _for_automatic_failback(server, now)
+    for reason, eviction in server.evictions.items():
+        if eviction.surplus:
+            yield _for_eviction(server, reason, eviction, now)
+
+
+def take_order(server: Server, last_byte: float, now: float) -> tuple[CloseOrder | None, float]:
+    """Returns the order to carry out now, if any, and when to ask again."""
+    for eviction in server.evictions.values():
+        if eviction.total is None and now >= eviction.opens_at:
+            eviction.total = eviction.surplus
+    its_fates = list(fates(server, last_byte, now))
+    server.due_since = {
+        fate.reason: server.due_since.get(fate.reason, now)
+        for fate in its_fates
+        if fate.reason is not Reason.FAILURE and (fate.order or fate.wait is Wait.LEFT)
+    }
+    order = min((fate.order for fate in its_fates if fate.order), key=_what_it_spares, default=None)
+    if order and order.reason is Reason.FAILURE and (trouble := server.trouble):
+        trouble.last_closing_at = now
+        if order.count < server.connections:
+            server.stretch.share = order.count
+    return order, min((fate.due for fate in its_fates if fate.due > now), default=math.inf)
+
+
 def _what_it_spares(order: CloseOrder) -> tuple[float, bool]:
     """Of a server's orders, the one that spares the fewest connections is carried out first."""
     return order.pause or 0.0, order.silent_since is not None
 
 
-class Closing:
-    def __init__(self, roster: Roster, placement: Placement, guard: StampedeGuard) -> None:
-        self._roster = roster
-        self._placement = placement
-        self._guard = guard
+# Failures
 
-    def fates(self, server: Server, last_byte: float, now: float) -> Iterator[Fate]:
-        """Changes nothing. ``last_byte`` is when the server last sent a client anything."""
-        if server.connections:
-            if server.failing and (trouble := server.health.trouble):
-                yield self._for_failure(server, trouble, last_byte, now)
-            if server.state is STANDBY:
-                yield from self._for_automatic_failback(server, now)
-            yield from self._for_deadlines(server, now)
 
-    def take_order(self, server: Server, last_byte: float, now: float) -> tuple[CloseOrder | None, float]:
-        """The order to carry out now, if any, and when to ask again."""
-        for eviction in server.evictions.values():
-            if eviction.total is None and now >= eviction.opens_at:
-                eviction.total = eviction.surplus
-        fates = list(self.fates(server, last_byte, now))
-        server.due_since = {
-            fate.reason: server.due_since.get(fate.reason, now)
-            for fate in fates
-            if fate.reason is not Reason.FAILURE and (fate.order or fate.wait is Wait.LEFT)
-        }
-        order = min((fate.order for fate in fates if fate.order), key=_what_it_spares, default=None)
-        if order and order.reason is Reason.FAILURE and server.health.trouble:
-            server.health.trouble.last_closing_at = now
-            if order.count < server.connections:
-                server.setbacks.share = order.count
-        return order, min((fate.due for fate in fates if fate.due > now), default=math.inf)
+def _for_failure(server: Server, trouble: Trouble, last_byte: float, now: float) -> Fate:
+    rules, count = server.pool.rules, server.connections
 
-    def _for_failure(self, server: Server, trouble: Trouble, last_byte: float, now: float) -> Fate:
-        rules, count = self._roster.rules, server.connections
+    def order(why: str, count: int = count, serials: range = _EVERY_SERIAL) -> CloseOrder:
+        detail = f"{trouble.detail}, {why}"
+        return CloseOrder(server.address, count, serials, Reason.FAILURE, detail, began=trouble.since)
 
-        def order(why: str, count: int = count, serials: range = _EVERY_SERIAL) -> CloseOrder:
-            detail = f"{trouble.detail}, {why}"
-            return CloseOrder(server.address, count, serials, Reason.FAILURE, detail, began=trouble.since)
+    if rules.strict:
+        return Fate(Reason.FAILURE, count, Wait.DEADLINE, now, now, order("and the pool is strict"))
+    refuge = find_refuge(server)
+    if refuge is None:
+        return Fate(Reason.FAILURE, count, Wait.NO_REFUGE)
+    why = f"while {refuge.address.label} {'is only slow' if refuge.slow else 'works'}"
+    silent_at, check = last_byte + rules.recent_byte, server.evidence.last_check
+    # Whatever closes only some of the connections waits for another failed check before it closes more.
+    failed_again = check is not None and check.began > trouble.last_closing_at
 
-        if rules.strict:
-            return Fate(Reason.FAILURE, count, Wait.DEADLINE, now, now, order("and the pool is strict"))
-        refuge = find_refuge(server, self._roster.servers.values(), rules)
-        if refuge is None:
-            return Fate(Reason.FAILURE, count, Wait.NO_REFUGE)
-        why = f"while {refuge.address.label} {'is only slow' if refuge.slow else 'works'}"
-        silent_at, check = last_byte + rules.recent_byte, server.health.last_check
-        # Whatever closes only some of them waits for another failed check before it closes more.
-        failed_again = check is not None and check.began > trouble.last_closing_at
-
-        wait, deadline = self._grace(server, trouble, refuge)
-        due = min(deadline, silent_at) if wait is Wait.SENDING else deadline
-        shares = self._guard.is_on and (now < silent_at or trouble.cause is Outcome.ERROR)
-        if now < due:
-            fate = Fate(Reason.FAILURE, count, wait, deadline, due)
-            fate = replace(fate, wait=Wait.SHARES, deadline=math.inf) if shares else fate
-            if wait is Wait.SENDING and failed_again and server.has_unproven_connections:
-                # It may serve only its older connections. The newer ones must show their own signs of life.
-                unproven = order(why, serials=range(server.health.unproven_from, sys.maxsize))
-                return replace(fate, order=replace(unproven, silent_since=now - rules.recent_byte))
-            return fate
-        if shares:
-            share = min(max(server.setbacks.share, math.ceil(count / rules.guard_shares)), count)
-            some = order(f"{why}; a share at a time, for the stampede guard", share) if failed_again else None
-            return Fate(
-                Reason.FAILURE, count, Wait.SHARES, due=silent_at if silent_at > now else math.inf, order=some
-            )
-        return Fate(Reason.FAILURE, count, Wait.DEADLINE, now, now, order(why))
-
-    def _grace(self, server: Server, trouble: Trouble, refuge: Server) -> tuple[Wait, float]:
-        rules, setbacks = self._roster.rules, server.setbacks
-        announced_at = setbacks.shutdown_announced_at if trouble.announced_shutdown else None
-        until = announced_at + rules.drain_timeout if announced_at else setbacks.stretch_began + rules.grace
-        if trouble.cause in (Outcome.TIMEOUT, Outcome.NO_SOURCE) and not server.slow:
-            if refuge.slow:
-                patience = rules.sending_patience_factor * time_to_answer(refuge, rules)
-                until = max(until, unanswered_since(server) + patience)
-            return Wait.SENDING, until
-        if announced_at:
-            return Wait.SHUTTING_DOWN, until
-        if server.slow:
-            return Wait.SLOW, until
-        return (Wait.FINISHING, until) if trouble.cause is Outcome.REFUSED else (Wait.DEADLINE, NEVER)
-
-    def _for_automatic_failback(self, server: Server, now: float) -> Iterator[Fate]:
-        # Connections from its time in the list wait for the removal rule.
-        earlier, reason = server.evictions.get(Reason.REMOVAL), Reason.AUTOMATIC_FAILBACK
-        count = server.connections - (earlier.remaining if earlier else 0)
-        # Clients that a server has just turned away would be turned away again.
-        good = self._placement.good
-        trusted = next(
-            (other for other in good if not (other.suspect or other.health.turns_clients_away)), None
+    wait, deadline = _grace(server, trouble, refuge)
+    due = min(deadline, silent_at) if wait is Wait.SENDING else deadline
+    in_shares = server.pool.guard is not None and (now < silent_at or trouble.cause is Outcome.ERROR)
+    if now < due:
+        fate = Fate(Reason.FAILURE, count, wait, deadline, due)
+        fate = replace(fate, wait=Wait.SHARES, deadline=math.inf) if in_shares else fate
+        unproven_from = server.evidence.unproven_from
+        if wait is Wait.SENDING and failed_again and server.last_serial >= unproven_from:
+            # A server can keep serving old connections while it ignores new ones. So a recent connection gets
+            # the grace only if it has carried data itself.
+            recent = order(why, serials=range(unproven_from, sys.maxsize))
+            return replace(fate, order=replace(recent, silent_since=now - rules.recent_byte))
+        return fate
+    if in_shares:
+        share = min(max(server.stretch.share, math.ceil(count / rules.guard_shares)), count)
+        some = order(f"{why}; a share at a time, for the stampede guard", share) if failed_again else None
+        return Fate(
+            Reason.FAILURE, count, Wait.SHARES, due=silent_at if silent_at > now else math.inf, order=some
         )
-        if count and trusted:
-            serials = range(earlier.before if earlier else 0, sys.maxsize)
-            order = CloseOrder(server.address, count, serials, reason, f"{trusted.address} is good")
-            began = server.due_since.get(reason, now)
-            fate = Fate(reason, count, Wait.PLANNED, began, now, replace(order, began=began))
-            yield self._at_a_quiet_moment(server, fate, now, lambda _: count)
-        elif count and any(other.listed for other in self._roster.servers.values()):
-            yield Fate(reason, count, Wait.NO_TRUSTED_SERVER)
+    return Fate(Reason.FAILURE, count, Wait.DEADLINE, now, now, order(why))
 
-    def _for_deadlines(self, server: Server, now: float) -> Iterator[Fate]:
-        for reason, eviction in server.evictions.items():
-            if not eviction.surplus:
-                continue
-            if reason is Reason.REMOVAL and not self._placement.good:
-                yield Fate(reason, eviction.surplus, Wait.NO_GOOD_SERVER)
-            else:
-                yield self._for_deadline(server, reason, eviction, now)
 
-    def _for_deadline(self, server: Server, reason: Reason, eviction: Eviction, now: float) -> Fate:
-        rules = self._roster.rules
-        due, count = eviction.next_step(now, rules)
-        detail = f"spread over {exact_span(eviction.over)}" if eviction.over else _AT_ONCE[reason]
-        serials = range(eviction.before)
-        order = CloseOrder(server.address, count, serials, reason, detail, eviction.actor, eviction.began)
-        fate = Fate(reason, eviction.surplus, Wait.PLANNED, eviction.deadline, due, order if count else None)
-        if eviction.leave_busy:
-            return self._only_at_a_quiet_moment(server, fate, now)
-        return self._at_a_quiet_moment(server, fate, now, lambda moment: eviction.next_step(moment, rules)[1])
+def _grace(server: Server, trouble: Trouble, refuge: Server) -> tuple[Wait, float]:
+    """Why a failing server may still be serving its connections, and until when they are left to it."""
+    rules, stretch = server.pool.rules, server.stretch
+    announced_at = stretch.shutdown_announced_at if trouble.announced_shutdown else None
+    until = announced_at + rules.drain_timeout if announced_at else stretch.began + rules.grace
+    is_unanswered = trouble.cause in (Outcome.TIMEOUT, Outcome.NO_SOURCE) and not server.slow
+    if is_unanswered and refuge.slow:
+        patience = rules.sending_patience_factor * _time_to_answer(refuge)
+        until = max(until, _unanswered_since(server, trouble) + patience)
+    # The first row that applies gives the grace. SENDING also ends when the server falls silent.
+    graces = (
+        (is_unanswered, Wait.SENDING, until),
+        (announced_at, Wait.SHUTTING_DOWN, until),
+        (server.slow, Wait.SLOW, until),
+        (trouble.cause is Outcome.REFUSED, Wait.FINISHING, until),
+    )
+    return next(((wait, end) for applies, wait, end in graces if applies), (Wait.DEADLINE, NEVER))
 
-    def _at_a_quiet_moment(
-        self, server: Server, fate: Fate, now: float, due_by: Callable[[float], int]
-    ) -> Fate:
-        """The longer a planned closing has waited, the less quiet it asks for, and in the end none.
 
-        ``due_by`` says how many of the connections that are still open were due to be closed by a time.
-        """
-        if fate.order is None:
-            return fate
-        rules, since = self._roster.rules, server.due_since.get(fate.reason, now)
-        order = replace(fate.order, pause=rules.long_pause)
-        for waited, pause in ((rules.long_pause_for, rules.short_pause), (rules.quiet_wait, None)):
-            if now >= since + waited and (count := due_by(max(now - waited, since))):
-                order = replace(order, count=count, pause=pause)
-        if order.pause is None:
-            order = replace(order, detail=f"{order.detail}; no quiet moment came")
-        return self._waiting(fate, order, Wait.QUIET, since, now)
+def find_refuge(failing: Server) -> Server | None:
+    """Clients are moved only if another server passed a check while theirs was failing.
 
-    def _only_at_a_quiet_moment(self, server: Server, fate: Fate, now: float) -> Fate:
-        """For a drain or a failback that leaves the connections that stay busy."""
-        rules, since = self._roster.rules, server.due_since.get(fate.reason, now)
-        fate = replace(fate, wait=Wait.PLANNED_IF_QUIET)
-        if fate.order is None:
-            return fate
-        if now >= max(fate.deadline, since) + rules.quiet_wait:
-            return Fate(fate.reason, fate.count, Wait.LEFT)
-        return self._waiting(
-            fate, replace(fate.order, pause=rules.long_pause), Wait.QUIET_OR_LEFT, since, now
+    So one refused dial moves nobody, and nor do servers that stumble and recover together.
+    """
+    check, trouble, servers = failing.evidence.last_check, failing.trouble, failing.pool.servers.values()
+    if check is None or check.ok or trouble is None:
+        return None
+    refuge = next((other for other in servers if _passed_meanwhile(other, trouble, check)), None)
+    if refuge is None and not failing.slow:
+        unanswered_since = _unanswered_since(failing, trouble)
+        return next((other for other in servers if _is_only_slow(other, unanswered_since, check)), None)
+    return refuge
+
+
+def _passed_meanwhile(other: Server, trouble: Trouble, failed: Check) -> bool:
+    # An answer may tell of the moment when the check began. Silence tells of its last ``timeout`` as well.
+    is_silence = failed.outcome is Outcome.TIMEOUT
+    seen_failing_at = failed.ended - other.pool.rules.timeout if is_silence else failed.began
+    return (
+        other.steady_since is not None
+        and other.steady_since < seen_failing_at
+        and other.has_passed_since(trouble.since)
+        and (other.good or other.passing_standby)
+    )
+
+
+def _is_only_slow(other: Server, unanswered_since: float, failed: Check) -> bool:
+    """Whether it answered within a span long enough for a slow server, and the failing one did not."""
+    last_pass = other.evidence.last_pass
+    if not (other.slow and other.dialable and last_pass):
+        return False
+    return unanswered_since < failed.ended - _time_to_answer(other) < last_pass.ended
+
+
+def _time_to_answer(slow: Server) -> float:
+    return (slow.trouble.slowest if slow.trouble else 0.0) + slow.pool.rules.timeout
+
+
+def _unanswered_since(failing: Server, trouble: Trouble) -> float:
+    last_pass = failing.evidence.last_pass
+    return max(trouble.since, last_pass.ended) if last_pass else trouble.since
+
+
+# Automatic failback
+
+
+def _for_automatic_failback(server: Server, now: float) -> Iterator[Fate]:
+    # Connections from the server's time in the list wait for their removal instead.
+    earlier, reason = server.evictions.get(Reason.REMOVAL), Reason.AUTOMATIC_FAILBACK
+    count = server.connections - (earlier.remaining if earlier else 0)
+    # Clients that a server has just turned away would be turned away again.
+    trusted = next((s for s in server.pool.lineup.good if not (s.suspect or s.turns_clients_away)), None)
+    if count and trusted:
+        serials, began = (
+            range(earlier.before if earlier else 0, sys.maxsize),
+            server.due_since.get(reason, now),
         )
+        order = CloseOrder(server.address, count, serials, reason, f"{trusted.address} is good", began=began)
+        yield _at_a_quiet_moment(
+            server, Fate(reason, count, Wait.PLANNED, began, now, order), now, lambda _: count
+        )
+    elif count and any(other.listed for other in server.pool.servers.values()):
+        yield Fate(reason, count, Wait.NO_TRUSTED_SERVER)
 
-    def _waiting(self, fate: Fate, order: CloseOrder, wait: Wait, since: float, now: float) -> Fate:
-        """While an order waits for quiet, it is given again and again. ``wait`` holds after the deadline."""
-        rules = self._roster.rules
-        latest = max(fate.deadline, since) + rules.quiet_wait
-        is_patient = order.pause == rules.long_pause
-        again = rules.look_for_long_pause_every if is_patient else rules.look_for_short_pause_every
-        fate = replace(fate, order=order, due=min(now + again, latest))
-        return fate if now < fate.deadline else replace(fate, wait=wait, deadline=latest)
+
+# Evictions
+
+
+def evict(server: Server, reason: Reason, now: float, deadline: float, **terms: Any) -> None:
+    """Have the connections that are open now closed by the deadline. ``terms`` are ``Eviction``'s fields."""
+    server.evictions[reason] = Eviction(server.pool.next_serial, server.connections, now, deadline, **terms)
+    server.due_since.pop(reason, None)
+
+
+def include_latest(server: Server, now: float) -> None:
+    """Its latest connection was found, not dialled, so it may be on a server that is drained or has left."""
+    has_left = not server.row.wanted
+    for reason, eviction in server.evictions.items():
+        if reason is Reason.DRAIN or (reason is Reason.REMOVAL and has_left):
+            eviction.before, eviction.remaining = server.pool.next_serial, server.connections
+    if has_left and Reason.REMOVAL not in server.evictions:
+        evict(server, Reason.REMOVAL, now, now + server.pool.rules.drain_timeout)
+
+
+def _for_eviction(server: Server, reason: Reason, eviction: Eviction, now: float) -> Fate:
+    if reason is Reason.REMOVAL and not server.pool.lineup.good:
+        return Fate(reason, eviction.surplus, Wait.NO_GOOD_SERVER)
+    rules = server.pool.rules
+    due, count = _next_step(eviction, now, rules)
+    detail = f"spread over {exact_span(eviction.over)}" if eviction.over else _AT_ONCE[reason]
+    serials = range(eviction.before)
+    order = CloseOrder(server.address, count, serials, reason, detail, eviction.actor, eviction.began)
+    fate = Fate(reason, eviction.surplus, Wait.PLANNED, eviction.deadline, due, order if count else None)
+    if eviction.leave_busy:
+        return _only_at_a_quiet_moment(server, fate, now)
+    return _at_a_quiet_moment(server, fate, now, lambda moment: _next_step(eviction, moment, rules)[1])
+
+
+def _next_step(eviction: Eviction, now: float, rules: Rules) -> tuple[float, int]:
+    """When connections are next to be closed, and how many if that time has come."""
+    total, over, opens_at = eviction.total, eviction.over, eviction.opens_at
+    if now >= eviction.deadline:
+        return opens_at, eviction.surplus
+    if not total:
+        return opens_at, 0
+    steps = min(total, rules.most_closing_steps, math.ceil(over / rules.shortest_closing_step))
+    gone = total - eviction.surplus
+    # By the end of step n, counted from 0, total * (n + 1) // steps have gone.
+    step = math.ceil((gone + 1) * steps / total) - 1
+    due = min(opens_at + over * (step + eviction.phase) / steps, eviction.deadline)
+    if now < due:
+        return due, 0
+    latest = max(step, math.floor((now - opens_at) / over * steps - eviction.phase))
+    return due, total * (latest + 1) // steps - gone
+
+
+# Quiet moments. ``quiet.py`` tells whether one connection is quiet.
+
+
+def _at_a_quiet_moment(server: Server, fate: Fate, now: float, due_by: Callable[[float], int]) -> Fate:
+    """The longer a planned closing has waited, the less quiet it asks for, and in the end none.
+
+    ``due_by`` says how many of the connections that are still open were due to be closed by a time.
+    """
+    if fate.order is None:
+        return fate
+    rules, since = server.pool.rules, server.due_since.get(fate.reason, now)
+    order = replace(fate.order, pause=rules.long_pause)
+    for waited, pause in ((rules.long_pause_for, rules.short_pause), (rules.quiet_wait, None)):
+        if now >= since + waited and (count := due_by(max(now - waited, since))):
+            order = replace(order, count=count, pause=pause)
+    if order.pause is None:
+        order = replace(order, detail=f"{order.detail}; no quiet moment came")
+    return _waiting(fate, order, Wait.QUIET, since, now, rules)
+
+
+def _only_at_a_quiet_moment(server: Server, fate: Fate, now: float) -> Fate:
+    """For a drain or a failback that leaves the connections that stay busy."""
+    rules, since = server.pool.rules, server.due_since.get(fate.reason, now)
+    fate = replace(fate, wait=Wait.PLANNED_IF_QUIET)
+    if fate.order is None:
+        return fate
+    if now >= max(fate.deadline, since) + rules.quiet_wait:
+        return Fate(fate.reason, fate.count, Wait.LEFT)
+    return _waiting(fate, replace(fate.order, pause=rules.long_pause), Wait.QUIET_OR_LEFT, since, now, rules)
+
+
+def _waiting(fate: Fate, order: CloseOrder, wait: Wait, since: float, now: float, rules: Rules) -> Fate:
+    """While an order waits for quiet, it is given again and again. ``wait`` holds after the deadline."""
+    latest = max(fate.deadline, since) + rules.quiet_wait
+    is_patient = order.pause == rules.long_pause
+    again = rules.look_for_long_pause_every if is_patient else rules.look_for_short_pause_every
+    fate = replace(fate, order=order, due=min(now + again, latest))
+    return fate if now < fate.deadline else replace(fate, wait=wait, deadline=latest)

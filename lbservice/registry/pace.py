@@ -9,10 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from lbservice.registry.health import NEVER, Phase
-from lbservice.registry.registry import Registry
-from lbservice.registry.server import Server
-from lbservice.registry.states import STANDBY
+from lbservice.registry.state import NEVER, Server
 
 
 class UnderWay(Protocol):
@@ -25,8 +22,7 @@ class UnderWay(Protocol):
 class Pace:
     """Of one server's checks. ``random`` gives a number from 0 to 1."""
 
-    def __init__(self, registry: Registry, server: Server, random: Callable[[], float]) -> None:
-        self._registry = registry
+    def __init__(self, server: Server, random: Callable[[], float]) -> None:
         self._server = server
         self._random = random
         # When the checks were last set up. No connection from before then is used.
@@ -38,31 +34,31 @@ class Pace:
 
     def restart(self, place: int, now: float) -> None:
         """Have a check begin soon. ``place`` is the server's among those that restart together."""
-        self._set_up_at = now + place * self._registry.rules.stagger
+        self._set_up_at = now + place * self._server.pool.rules.stagger
 
     def note_begin(self, is_fresh: bool, now: float) -> None:
         self._latest_began = now
         self._latest_fresh_began = now if is_fresh else self._latest_fresh_began
-        self._jitter = 1 + self._registry.rules.jitter * (2 * self._random() - 1)
+        self._jitter = 1 + self._server.pool.rules.jitter * (2 * self._random() - 1)
 
     def note_pass(self, is_fresh: bool, took: float) -> None:
         self._usual[is_fresh] = took
 
     def next_begin(self, under_way: Sequence[UnderWay], now: float) -> float:
-        server, rules = self._server, self._registry.rules
+        server, rules = self._server, self._server.pool.rules
         if any(not check.has_timed_out for check in under_way):
             return self._second_opinion_at(under_way)
         if self._latest_began < self._set_up_at:
             return self._set_up_at
         due = self._latest_began + rules.interval * self._intervals(now) * self._jitter
-        recheck = server.health.recheck
+        recheck = server.evidence.recheck
         if recheck and not server.failing and self._latest_fresh_began < recheck.requested_at:
             return min(due, max(recheck.requested_at, self._latest_fresh_began + rules.recheck_every))
         return due
 
     def _second_opinion_at(self, under_way: Sequence[UnderWay]) -> float:
-        server, rules = self._server, self._registry.rules
-        to_fall = rules.fall - (server.health.trouble.failed_checks if server.health.trouble else 0)
+        server, rules = self._server, self._server.pool.rules
+        to_fall = rules.fall - (server.trouble.failed_checks if server.trouble else 0)
         unanswered = sum(not check.has_timed_out for check in under_way)
         if server.failing or unanswered >= min(to_fall, rules.most_checks_at_once):
             return math.inf
@@ -73,35 +69,35 @@ class Pace:
         return self._latest_began + wait
 
     def _intervals(self, now: float) -> float:
-        server, registry, rules = self._server, self._registry, self._registry.rules
-        if server.health.phase is Phase.STUMBLING:
+        server, pool, rules = self._server, self._server.pool, self._server.pool.rules
+        if server.trouble and not server.failing:
             return rules.stumbling_pace
-        if server.connections or not registry.good or server in registry.placement.next_in_line:
+        if server.connections or not pool.lineup.good or server in pool.lineup.next_in_line:
             return 1.0
-        is_spare = server.state is STANDBY and server.address.named != registry.default
-        quiet_since = max(server.health.since, registry.news_at)
-        is_steady = server.health.phase is Phase.PASSING and now >= quiet_since + rules.rest_after
+        is_spare = server.row.is_standby and not server.row.is_default
+        steady_since = server.steady_since
+        is_steady = steady_since is not None and now >= max(steady_since, pool.news_at) + rules.rest_after
         return rules.rest_pace if is_spare or is_steady else 1.0
 
     def may_reuse(self, connected_at: float, now: float) -> bool:
         """A kept connection passes on a server that serves no new ones, and hides a new certificate."""
-        recheck = self._server.health.recheck
+        recheck = self._server.evidence.recheck
         if recheck and (connected_at <= recheck.requested_at or not self._server.failing):
             return False
-        return self._set_up_at <= connected_at > now - self._registry.rules.connection_life
+        return self._set_up_at <= connected_at > now - self._server.pool.rules.connection_life
 
     def time_limit(self, has_timed_out: bool) -> float:
         """Until a check times out, or, if it has, until it is given up."""
-        rules = self._registry.rules
+        rules = self._server.pool.rules
         return max(rules.timeout, rules.longest_check if has_timed_out else self._patience())
 
     def is_overdue(self, age: float) -> bool:
         """Whether an answer came in time only because the server is given longer."""
-        return self._patience() > 0 and age > self._registry.rules.timeout
+        return self._patience() > 0 and age > self._server.pool.rules.timeout
 
     def _patience(self) -> float:
-        server, rules, check = self._server, self._registry.rules, self._server.health.last_check
-        if not (server.health.trouble and server.failing and (server.slow or (check and check.is_overdue))):
+        server, rules, check = self._server, self._server.pool.rules, self._server.evidence.last_check
+        if not (server.trouble and server.failing and (server.slow or (check and check.is_overdue))):
             return 0.0
-        usual = rules.slow_patience_factor * server.health.trouble.slowest
+        usual = rules.slow_patience_factor * server.trouble.slowest
         return min(max(rules.slow_patience, usual), rules.longest_check)

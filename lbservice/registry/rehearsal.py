@@ -4,20 +4,21 @@ Each server's checks go on as they last did, a new server's pass, and no client 
 copy does without the change would happen anyway, and is told apart.
 """
 
-import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from lbservice.base.address import Address
 from lbservice.base.outcome import Outcome
+from lbservice.registry import observe
 from lbservice.registry.closing import Wait
 from lbservice.registry.events import CloseOrder, Event, Reason
-from lbservice.registry.health import Check, Phase
 from lbservice.registry.registry import Registry
-from lbservice.registry.server import Condition, Server
+from lbservice.registry.state import Check, Condition, Server
 
 Change = Callable[[Registry, float], object]
 _CHECKS_IN_A_TURN = 200
@@ -85,7 +86,7 @@ def rehearse(
     yield
     without = _Run(with_it.registry, with_it.last_byte, now)
     yield
-    with with_it.registry.roster.listening() as events:
+    with with_it.registry.listening() as events:
         change(with_it.registry, now)
     destination = _destination(with_it.registry)
     yield from with_it.play()
@@ -125,22 +126,12 @@ def _destination(registry: Registry) -> Destination:
     return Destination(tuple(addresses), bool(registry.good), list(addresses) == [registry.default])
 
 
-def _copy(registry: Registry) -> Registry:
-    # deepcopy takes what is in its memo as copied already. Frozen values are shared, which is far quicker.
-    memo: dict[int, object] = {id(registry.roster.emit): lambda event: None, id(registry.wake): lambda: None}
-    memo |= {id(value): value for value in (registry.rules, *registry.drains.local.values())}
-    for row in registry.rows.values():
-        twin = memo[id(row)] = replace(row, servers=[server.copy() for server in row.servers])
-        memo.update(zip(map(id, row.servers), twin.servers, strict=True))
-    return copy.deepcopy(registry, memo)
-
-
 class _Run:
     later: Destination
     conditions: dict[Address, Condition]
 
     def __init__(self, registry: Registry, last_byte: Callable[[Address], float], now: float) -> None:
-        self.registry = _copy(registry)
+        self.registry = registry.copy()
         self.closed: _Closed = {}
         self._began = self._now = self._previous = now
         recently = now - registry.rules.recent_byte
@@ -165,7 +156,7 @@ class _Run:
     def play(self) -> Generator[None, None, None]:
         registry, rules, gap = self.registry, self.registry.rules, self._time_for_a_round()
         steps_left = rules.rehearsal_work // (len(registry.servers) + 1)
-        # Checks have caught up when this many rounds have changed no phase. Closings may call for more.
+        # Checks have caught up when this many rounds have moved no server on. Closings may call for more.
         enough = max(rules.rise, rules.fall) + 1
         rounds, caught_up, last_round, next_round = 0, enough, 0, self._now + gap
         while True:
@@ -194,33 +185,31 @@ class _Run:
         """The longest that it may take until each check that matters has begun afresh, and ended."""
         servers, rules = self.registry.servers.values(), self.registry.rules
         gap = rules.interval * (1 + rules.jitter)
-        if all(server.health.phase is Phase.PASSING for server in servers if server.connections):
+        if all(server.steady_since is not None for server in servers if server.connections):
             return gap
-        checks = filter(None, (server.health.last_check for server in servers))
+        checks = filter(None, (server.evidence.last_check for server in servers))
         return max([gap, *(2 * (check.ended - check.began) for check in checks)])
 
     def _repeat_checks(self) -> Generator[None, None, bool]:
-        """Whether that changed any server's phase."""
+        """Returns whether that moved any server on, towards good or towards failing."""
         registry, now = self.registry, self._now
-        phases = [server.health.phase for server in registry.servers.values()]
-        any_is_proven = registry.evidence.another_passes(None)
+        progress = [observe.progress(server) for server in registry.servers.values()]
+        any_is_proven = observe.another_passes(registry.state, None)
         for number, server in enumerate(registry.servers.values(), 1):
-            health = server.health
-            last = health.last_pass if server.slow else health.last_check
+            evidence = server.evidence
+            last = evidence.last_pass if server.slow else evidence.last_check
             check = last or Check(now, now, Outcome.PASSED, "")
             # A 401 or 403 is a pass only while no good server answers better.
-            is_steady = _is_sound(server) if any_is_proven else health.phase is Phase.PASSING
-            if registry.seeks_refuge or health.recheck or not is_steady:
-                again = check._replace(began=now - (check.ended - check.began), ended=now, is_fresh=True)
+            is_steady = _is_sound(server) if any_is_proven else server.steady_since is not None
+            if registry.seeks_refuge or evidence.recheck or not is_steady:
+                again = replace(check, began=now - (check.ended - check.began), ended=now, is_fresh=True)
                 if again.is_overdue and not server.failing:
-                    registry.evidence.count_check(
-                        server, again._replace(outcome=Outcome.TIMEOUT, is_overdue=False)
-                    )
-                registry.evidence.count_check(server, again)
+                    observe.count_check(server, replace(again, outcome=Outcome.TIMEOUT, is_overdue=False))
+                observe.count_check(server, again)
             if not number % _CHECKS_IN_A_TURN:
                 yield
         registry.settle(now)
-        return phases != [server.health.phase for server in registry.servers.values()]
+        return progress != [observe.progress(server) for server in registry.servers.values()]
 
     def _close_what_is_due(self) -> bool:
         closed = False
@@ -247,8 +236,8 @@ class _Run:
 
 
 def _is_sound(server: Server) -> bool:
-    check = server.health.last_check
-    return server.health.phase is Phase.PASSING and (check is None or check.outcome is Outcome.PASSED)
+    check = server.evidence.last_check
+    return server.steady_since is not None and (check is None or check.outcome is Outcome.PASSED)
 
 
 def _serials(server: Server) -> list[int]:

@@ -6,13 +6,19 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from lbservice.base.outcome import Outcome
 from lbservice.base.text import countdown, plural, span
-from lbservice.registry.closing import Fate, Wait
-from lbservice.registry.criteria import Criterion
-from lbservice.registry.placement import Choice
-from lbservice.registry.registry import Registry
-from lbservice.registry.rules import Rules
-from lbservice.registry.server import Condition, Row, Server
-from lbservice.registry.states import STANDBY, Status
+from lbservice.registry import (
+    STANDBY,
+    Choice,
+    Condition,
+    Criterion,
+    Fate,
+    Registry,
+    Row,
+    Rules,
+    Server,
+    Status,
+    Wait,
+)
 
 _EXPIRY_WARNING = 14 * 86400
 # How to say it of one server, and of several. A failing server is told by its cause, if that is here.
@@ -70,7 +76,7 @@ WAITS = {
 
 
 def _trouble(server: Server) -> tuple[str, str]:
-    words, trouble = _TROUBLES[server.condition], server.health.trouble
+    words, trouble = _TROUBLES[server.condition], server.trouble
     return _TROUBLES.get(trouble.cause, words) if trouble and server.condition is Condition.FAILING else words
 
 
@@ -97,10 +103,10 @@ def condition(registry: Registry, choice: Choice | None, now: float) -> str:
     default = registry.rows.get(registry.default) if registry.default else None
     if default and not default.listed and default.best.condition is not Condition.UNLISTED:
         sentences.append(f"The default, {default.address}, {_trouble(default.best)[0]}.")
-    if guard.is_on:
+    if guard:
         sentences.append(
             f"The stampede guard spreads new connections for another {countdown(guard.until - now)}, "
-            f"since {guard.refuge} failed soon after taking the clients."
+            f"since {guard.refuge.name} failed soon after taking the clients."
         )
     return " ".join(sentences)
 
@@ -140,7 +146,7 @@ def why_chosen(choice: Choice | None, now: float) -> str:
         first, *rest = choice.passed_over[criterion]
         others = f"{first.address.label} and {len(rest)} more are" if rest else f"{first.address.label} is"
         clauses.append(
-            CHOSEN_SINCE[criterion].format(others=others, age=span(math.floor(now - choice.server.since)))
+            CHOSEN_SINCE[criterion].format(others=others, age=span(math.floor(now - choice.server.row.since)))
         )
     return ", and ".join(clauses)
 
@@ -183,8 +189,8 @@ def server_warnings(row: Row, is_set_aside: bool, wall_now: float) -> tuple[str,
     server = row.best
     warnings = [server.check_warning, expiry_warning("its certificate", server.certificate_expiry, wall_now)]
     for other in row.servers:
-        if other is not server and other.failing and other.health.trouble and not server.failing:
-            warnings.append(f"its address {other.address.dialled.host} fails: {other.health.trouble.detail}")
+        if other is not server and other.failing and other.trouble and not server.failing:
+            warnings.append(f"its address {other.address.dialled.host} fails: {other.trouble.detail}")
     if any(other.is_own for other in row.servers):
         warnings.append("this is the pool's own listening address, so it is never dialled")
     if is_set_aside:

@@ -8,9 +8,7 @@ from msgspec import Meta, Struct
 
 from lbservice.base.address import Address
 from lbservice.base.text import countdown, exact_span, plural
-from lbservice.registry.events import Event, Kind, Reason
-from lbservice.registry.rehearsal import Batch, Destination, Rehearsal
-from lbservice.registry.server import Condition
+from lbservice.registry import Batch, Condition, Destination, Event, Kind, Reason, Rehearsal
 from lbservice.reporting.explain import LATE_IF_BUSY, WAITS
 
 _MOST_NAMED = 3

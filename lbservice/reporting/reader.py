@@ -14,10 +14,7 @@ from lbservice.config.credentials import Credentials
 from lbservice.config.settings import PoolSettings, Settings
 from lbservice.discovery.follower import SourceHealth
 from lbservice.proxy.factory import ProxyFactory
-from lbservice.registry.closing import Wait
-from lbservice.registry.health import Check
-from lbservice.registry.registry import Registry
-from lbservice.registry.server import Row
+from lbservice.registry import Check, Registry, Row, Wait
 from lbservice.reporting import explain
 from lbservice.reporting import snapshot as frozen
 from lbservice.reporting.build import VERSION
@@ -95,7 +92,7 @@ class PoolReader:
             pods=pods,
             roll=setup.roll,
             drain_coverage=drain_coverage(pods, discovery.type == "kubernetes"),
-            stampede_guard_until=Time(registry.guard.until + offset) if registry.guard.is_on else None,
+            stampede_guard_until=Time(registry.guard.until + offset) if registry.guard else None,
         )
 
     @property
@@ -164,9 +161,9 @@ class PoolReader:
         if row is None:
             return frozen.ServerSnapshot.gone(str(address), drain)
         registry, server = self._registry, row.best
-        check, expiry = server.health.last_check, server.certificate_expiry
+        check, expiry = server.evidence.last_check, server.certificate_expiry
         # The API tells repeated suspicion as ``suspect``.
-        hold = None if server.setbacks.keeps_losing else server.setbacks.demotion
+        hold = None if server.setbacks.is_repeatedly_suspect else server.setbacks.demotion
         fates = [list(registry.fates(s, self._factory.last_byte(s.address), now)) for s in row.servers]
         return frozen.ServerSnapshot(
             address=str(address),
@@ -185,7 +182,7 @@ class PoolReader:
             warnings=explain.server_warnings(row, registry.drains.is_set_aside(address), now + offset),
             suspect=server.suspect,
             slow=server.slow,
-            takes_new=not registry.placement.next_in_line.isdisjoint(row.servers),
+            takes_new=registry.takes_new_clients(row),
             hold=frozen.HoldSnapshot(hold.kind.value, Time(hold.until + offset)) if hold else None,
             notes=tuple(explain.notes(row, self._trends.of(address).latest_rescues(now), now)),
             missing=row.missing,
@@ -220,7 +217,7 @@ def _check(check: Check, offset: float) -> frozen.CheckSnapshot:
 def _addresses(row: Row, offset: float) -> Iterator[frozen.AddressSnapshot]:
     for server in row.servers:
         if isinstance(server.address, ResolvedAddress):
-            check = _check(last, offset) if (last := server.health.last_check) else None
+            check = _check(last, offset) if (last := server.evidence.last_check) else None
             yield frozen.AddressSnapshot(
                 server.address.ip, server.state.name, not server.outdated, server.connections, check
             )

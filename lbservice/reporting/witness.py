@@ -9,9 +9,7 @@ from lbservice.base.address import Address
 from lbservice.base.clock import Clock
 from lbservice.base.log import Log
 from lbservice.base.whereabouts import Whereabouts
-from lbservice.registry.events import Event, Kind
-from lbservice.registry.registry import Registry
-from lbservice.registry.states import FAILED, GOOD_STATES, RECOVERING
+from lbservice.registry import FAILED, GOOD_STATES, RECOVERING, Event, Kind, Registry
 from lbservice.reporting.trends import Trends
 from lbservice.store.recorder import Recorder
 from lbservice.store.records import ReachKind
@@ -82,12 +80,12 @@ class Witness:
     def review(self) -> None:
         """Call it when the registry has changed. Records when no server works, and when one does again."""
         wanted = [server for server in self._registry.servers.values() if server.wanted]
-        usable = {server.address for server in wanted if not server.drain}
+        usable = {server.address for server in wanted if not server.drained}
         # One that has just joined does not begin a cut-off, and does not end one until it has passed.
         working = {
             s.address
             for s in wanted
-            if (s.slow and s.dialable) or (s.health.passes if self._is_cut_off else not s.failing)
+            if (s.slow and s.dialable) or (s.is_passing if self._is_cut_off else not s.failing)
         }
         if not working.isdisjoint(self._usable - usable) or self._usable - {s.address for s in wanted}:
             self._last_loss = self._clock.seconds()

@@ -15,12 +15,7 @@ from lbservice.base.text import exact_span
 from lbservice.config.settings import PoolSettings
 from lbservice.config.values import MAX_SERVERS
 from lbservice.discovery.membership import Membership, Seed
-from lbservice.registry.events import Event
-from lbservice.registry.registry import Registry
-from lbservice.registry.rules import Rules
-from lbservice.registry.server import Drain
-from lbservice.registry.states import Status
-from lbservice.registry.transfer import export_policy
+from lbservice.registry import Drain, Event, Registry, Rules, Status
 from lbservice.reporting.previews import Preview
 from lbservice.service.rehearsing import Rehearser
 from lbservice.store.records import dump_local_drains
@@ -194,13 +189,11 @@ class Control:
     def failback(self, address: Address | None, over: float, actor: str) -> FailbackDone:
         """Never waits for the disk: there is nothing to keep but its event."""
         registry = self._registry
-        plan, before = registry.plan_failback(address), export_policy(registry)
+        plan = registry.plan_failback(address)
         closes = plan.closes
-        with registry.roster.listening() as events:
-            registry.failback(address, over, self._clock.seconds(), actor)
-        done = FailbackDone(
-            export_policy(registry) != before, plan.target.address.named, closes, plan.levels, events
-        )
+        with registry.listening() as events:
+            changed = registry.failback(address, over, self._clock.seconds(), actor)
+        done = FailbackDone(changed, plan.target.address.named, closes, plan.levels, events)
         self._settle()
         return done
 

@@ -25,10 +25,7 @@ from lbservice.net.http import HttpClient
 from lbservice.net.interfaces import Interfaces
 from lbservice.net.proxy_protocol import local_header
 from lbservice.pods.steering import Steering
-from lbservice.registry.events import Event, Kind
-from lbservice.registry.registry import Registry
-from lbservice.registry.rules import Rules
-from lbservice.registry.server import Drain
+from lbservice.registry import Drain, Event, Kind, Registry, Rules
 from lbservice.reporting.build import VERSION
 from lbservice.reporting.narration import describe_list, log_event
 from lbservice.reporting.reader import PoolReader, PoolSetup
@@ -142,9 +139,7 @@ class Pool:
         self._announced: str | None = None
 
         self.driver.start(self.registry, self.factory, self._follow_registry, self.steering.flows)
-        self.registry.restore_drains(
-            self._saved_drains("drains"), self._saved_drains("fleet"), reactor.seconds()
-        )
+        self.restore_drains()
         resources.store.on_late_load.append(self._apply_saved)
 
     def configure(
@@ -191,19 +186,25 @@ class Pool:
     # What discovery needs to know
 
     def best_first(self) -> list[Address]:
-        drained = [s.address for s in self.registry.servers.values() if s.drain and s.wanted and not s.is_own]
+        drained = [
+            s.address for s in self.registry.servers.values() if s.drained and s.wanted and not s.is_own
+        ]
         return [*self.registry.dial_order(), *drained]
 
     def is_working(self, address: Address) -> bool:
         server = self.registry.servers.get(address)
         if server is None or not server.dialable:
             return False
-        return server.good or (not self.registry.good and server.health.passes > 0)
+        return server.good or (not self.registry.good and server.is_passing)
 
     def client_for(self, address: Address) -> HttpClient:
         return HttpClient(
             self._connector, address, self.credentials.access, local_header(self.settings.proxy_protocol)
         )
+
+    def restore_drains(self) -> None:
+        now = self._resources.reactor.seconds()
+        self.registry.restore_drains(self._saved_drains("drains"), self._saved_drains("fleet"), now)
 
     def _saved_drains(self, key: str) -> dict[Address, Drain]:
         store = self._resources.store
@@ -273,9 +274,7 @@ class Pool:
         members = self.membership
         members.apply_to(self.registry, self._resources.reactor.seconds(), why, actor)
         rows = (row for row in self.registry.rows.values() if row.wanted)
-        self._recorder.note_members(
-            {str(row.address): (row.state.name, bool(row.best.drain)) for row in rows}
-        )
+        self._recorder.note_members({str(row.address): (row.state.name, row.best.drained) for row in rows})
         description = describe_list(members.listed, members.default)
         if self._announced not in (None, description):
             self._announced = description
@@ -309,9 +308,9 @@ class Pool:
         self.trends.note_check(address.named, passed, latency)
         server = self.registry.servers[address]
         self.membership.note_check(address.named, passed, self.registry.rows[address.named].best.failing)
-        if not passed and server.health.last_check is not None:
+        if not passed and server.evidence.last_check is not None:
             self.log.debug(
-                f"Check of {address.label} failed: {server.health.last_check.detail}", server=str(address)
+                f"Check of {address.label} failed: {server.evidence.last_check.detail}", server=str(address)
             )
         if server.check_warning and server.check_warning != self._check_warnings.get(address):
             self.log.warning(f"Server {address}: {server.check_warning}", server=str(address))

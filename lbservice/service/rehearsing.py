@@ -8,8 +8,7 @@ from twisted.internet.defer import DeferredLock
 
 from lbservice.base.address import Address
 from lbservice.base.clock import Clock, sleep
-from lbservice.registry.registry import Registry
-from lbservice.registry.rehearsal import Change, rehearse
+from lbservice.registry import Change, Registry, rehearse
 from lbservice.reporting.previews import Preview, tell
 
 _SLICE = 0.005

@@ -18,8 +18,7 @@ from lbservice.base.clock import WallClock
 from lbservice.base.errors import BadInput
 from lbservice.base.text import printable
 from lbservice.base.whereabouts import Whereabouts
-from lbservice.registry.events import Kind
-from lbservice.registry.server import Drain
+from lbservice.registry import Drain, Kind
 
 # Up to the year 5000, which rules out NaN and whatever cannot be shown as a date.
 Seconds = Annotated[float, Meta(ge=0, le=1e11)]

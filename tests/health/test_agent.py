@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from lbservice.registry.events import Kind
+from lbservice.registry import Kind
 from tests.support.world import HELLO, A, B, D, Mode, World, busy
 
 
@@ -70,7 +70,7 @@ def test_news_wakes_every_resting_check_at_once(news):
     else:
         world.set_mode(Mode.NOT_READY if news == "a failed check" else Mode.HUNG, serving)
         world.add_clients(says=HELLO)
-        world.time_until(lambda: world.said(Kind.SUSPECT) or world.registry.servers[serving].health.trouble)
+        world.time_until(lambda: world.said(Kind.SUSPECT) or world.registry.servers[serving].trouble)
     assert all(world.clock.now - checks[-1] < 1.2 for checks in world.run(0.01).checks.values())
 
 

@@ -5,8 +5,7 @@ from itertools import pairwise
 import pytest
 
 from lbservice.base.errors import NotFound, Refused
-from lbservice.registry.rules import Policy, Rules
-from lbservice.registry.states import ACTIVE, FAILED, HEALTHY
+from lbservice.registry import ACTIVE, FAILED, HEALTHY, Policy, Rules
 from tests.support.world import A, B, C, D, Mode, World, busy, every_phase
 
 

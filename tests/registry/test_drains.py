@@ -2,8 +2,7 @@
 
 import pytest
 
-from lbservice.registry.events import Kind
-from lbservice.registry.rules import Rules
+from lbservice.registry import Kind, Rules
 from tests.support.world import A, B, D, Mode, World, busy
 
 

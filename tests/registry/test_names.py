@@ -3,9 +3,7 @@
 import pytest
 
 from lbservice.base.address import ResolvedAddress
-from lbservice.registry.events import Kind
-from lbservice.registry.rules import Policy, Rules
-from lbservice.registry.states import ACTIVE, FAILED, Status
+from lbservice.registry import ACTIVE, FAILED, Kind, Policy, Rules, Status
 from tests.support.world import A, B, Mode, World
 
 ONE, TWO, THREE = (ResolvedAddress(A, f"192.0.2.{n}") for n in (1, 2, 3))

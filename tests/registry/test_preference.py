@@ -5,8 +5,7 @@ from ipaddress import ip_network
 import pytest
 
 from lbservice.base.address import Address
-from lbservice.registry.rules import Policy, Rules
-from lbservice.registry.states import Status
+from lbservice.registry import Policy, Rules, Status
 from tests.support.world import HELLO, A, B, C, D, Mode, World, busy, every_phase
 
 B_THEN_C = ((B,), (C.host,))

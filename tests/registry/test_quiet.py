@@ -4,10 +4,7 @@ import math
 
 import pytest
 
-from lbservice.registry.closing import Wait
-from lbservice.registry.events import Kind
-from lbservice.registry.quiet import is_quiet
-from lbservice.registry.rules import Rules
+from lbservice.registry import Kind, Rules, Wait, is_quiet
 from tests.support.world import A, B, C, D, Mode, busy
 
 NEVER = math.inf

@@ -1,17 +1,10 @@
 """What previews, reasons and countdowns say, beside what then happens, on a fake clock."""
 
-import copy
-
 import pytest
 
 from lbservice.base.address import Address
 from lbservice.base.errors import Refused
-from lbservice.registry.closing import Wait
-from lbservice.registry.criteria import Criterion
-from lbservice.registry.registry import Registry
-from lbservice.registry.rehearsal import rehearse
-from lbservice.registry.rules import Policy, Rules
-from lbservice.registry.transfer import export_policy
+from lbservice.registry import Criterion, Policy, Registry, Rules, Wait, rehearse
 from lbservice.reporting import explain
 from lbservice.reporting.previews import tell
 from tests.simulation.words import finish
@@ -20,9 +13,9 @@ from tests.support.world import A, B, C, D, Mode, World, busy
 
 def preview(world, change, *subjects):
     """It then makes the change."""
-    before = copy.deepcopy(export_policy(world.registry)), len(world.events)
+    before = world.registry.export(), len(world.events)
     told = tell(finish(rehearse(world.registry, change, world.factory.last_byte, world.clock.now)), subjects)
-    assert (export_policy(world.registry), len(world.events)) == before
+    assert (world.registry.export(), len(world.events)) == before
     change(world.registry, world.clock.now)
     return told
 
@@ -164,7 +157,7 @@ def test_a_failback_tells_that_it_ends_the_guard():
         world.set_mode(Mode.NOT_READY, server := world.clients[0].server)
         world.run(5).set_mode(Mode.UP, server)
     told = preview(world.run(3), lambda registry, now: registry.failback(None, 0, now, "test"))
-    assert "The stampede guard ends." in told.summary and not world.registry.guard.is_on
+    assert "The stampede guard ends." in told.summary and not world.registry.guard
 
 
 def test_it_raises_what_the_change_would():

@@ -5,10 +5,7 @@ from collections import Counter
 import pytest
 
 from lbservice.base.outcome import Fault, Finding, Outcome
-from lbservice.registry.placement import Placement
-from lbservice.registry.registry import Registry
-from lbservice.registry.rules import Policy, Rules
-from lbservice.registry.states import (
+from lbservice.registry import (
     ACTIVE,
     FAILED,
     HEALTHY,
@@ -16,7 +13,11 @@ from lbservice.registry.states import (
     RECOVERING,
     STANDBY,
     UNCHECKED,
+    Policy,
+    Registry,
+    Rules,
     Status,
+    order,
 )
 from tests.support.world import A, B, C, D
 
@@ -148,10 +149,10 @@ def test_a_removed_server_is_never_dialled_and_is_forgotten_once_empty():
     assert pool.states == {B: PREFERRED}
 
 
-@pytest.mark.parametrize(("outcome", "order"), [(PASS, [D, A]), (ERROR, [A, D]), (DENIED, [A, D])])
-def test_a_standby_whose_last_check_failed_comes_after_failed_servers(outcome, order):
+@pytest.mark.parametrize(("outcome", "expected"), [(PASS, [D, A]), (ERROR, [A, D]), (DENIED, [A, D])])
+def test_a_standby_whose_last_check_failed_comes_after_failed_servers(outcome, expected):
     pool = Pool([A], default=D).check(A, ERROR, ERROR, ERROR).check(D, outcome)
-    assert pool.registry.dial_order() == order
+    assert pool.registry.dial_order() == expected
 
 
 def test_servers_are_tried_in_the_order_of_their_states():
@@ -191,7 +192,7 @@ def test_spread_counts_dials_in_flight_and_refills_after_closings():
 
 def test_under_spread_a_servers_first_connection_costs_no_review_of_the_others(monkeypatch):
     pool = Pool([A, B, C], policy=Policy.SPREAD).good(A, B, C)
-    monkeypatch.setattr(Placement, "review", lambda *_: pytest.fail("every server was reviewed"))
+    monkeypatch.setattr(order, "line_up", lambda *_: pytest.fail("every server was reviewed"))
     assert {pool.connect()[0] for _ in range(3)} == {A, B, C}
     assert {server.state for server in pool.registry.servers.values()} == {ACTIVE}
 

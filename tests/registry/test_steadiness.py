@@ -4,9 +4,7 @@ import re
 
 import pytest
 
-from lbservice.registry.events import Kind
-from lbservice.registry.rules import Policy, Rules
-from lbservice.registry.states import ACTIVE, FAILED, HEALTHY, PREFERRED
+from lbservice.registry import ACTIVE, FAILED, HEALTHY, PREFERRED, Kind, Policy, Rules
 from tests.support.needs import ROOT
 from tests.support.world import HELLO, A, B, C, D, Mode, World, busy, every_phase
 
@@ -100,7 +98,7 @@ def test_under_the_guard_a_hung_server_still_loses_all_its_clients_at_once(seed)
     outage(world, serving)
     refuge = world.clients[0].server
     world.set_mode(Mode.HUNG, refuge)
-    assert world.time_until(lambda: not world.load(refuge)) <= 3 and world.registry.guard.is_on
+    assert world.time_until(lambda: not world.load(refuge)) <= 3 and world.registry.guard
 
 
 @every_phase
@@ -122,9 +120,9 @@ def test_a_failback_ends_the_guard():
     world, serving = busy()
     outage(world, serving)
     outage(world, world.clients[0].server)
-    assert world.registry.guard.is_on
+    assert world.registry.guard
     world.failback(serving)
-    assert world.run(1).load(serving) == 8 and not world.registry.guard.is_on
+    assert world.run(1).load(serving) == 8 and not world.registry.guard
 
 
 def test_the_example_in_the_docs_is_what_happens():

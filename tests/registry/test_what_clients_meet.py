@@ -5,11 +5,8 @@ from functools import partial
 import pytest
 
 from lbservice.base.outcome import Finding, Outcome
-from lbservice.registry.events import Kind
-from lbservice.registry.refuge import find_refuge
-from lbservice.registry.registry import Registry
-from lbservice.registry.rules import Policy, Rules
-from lbservice.registry.states import ACTIVE, FAILED, HEALTHY
+from lbservice.registry import ACTIVE, FAILED, HEALTHY, Kind, Policy, Registry, Rules
+from lbservice.registry.closing import find_refuge
 from tests.support.world import HELLO, PLAINTEXT, A, B, C, D, Mode, World, busy, every_phase
 
 
@@ -176,7 +173,7 @@ def test_a_late_pass_makes_no_refuge_of_a_server_that_has_failed_outright_since(
         facts.append(partial(registry.check_finished, A, Finding(worse, "worse"), 3, 4))
     for fact in facts[:: -1 if the_pass_arrives == "after" else 1]:
         fact()
-    refuge = find_refuge(registry.servers[B], registry.servers.values(), registry.rules)
+    refuge = find_refuge(registry.servers[B])
     assert refuge is (registry.servers[A] if the_pass_arrives == "alone" else None)
 
 

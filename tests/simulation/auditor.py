@@ -7,7 +7,7 @@ believes. Its times leave out the balancer's stalls, in which nothing can be exp
 from collections import defaultdict
 
 from lbservice.proxy.table import OPENING
-from lbservice.registry.events import Kind, Reason
+from lbservice.registry import Kind, Reason
 from tests.support.world import ADDRESSES, HELLO, Mode, World
 
 WORKING = {Mode.UP, Mode.SLOW_TO_ACCEPT, Mode.SLOW_HANDSHAKES}

@@ -8,9 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from lbservice.base.errors import NotFound, Refused
 from lbservice.proxy.table import RELAYING
-from lbservice.registry.events import Reason
-from lbservice.registry.rules import Policy, Rules
-from lbservice.registry.states import ACTIVE
+from lbservice.registry import ACTIVE, Policy, Reason, Rules
 from tests.simulation.auditor import QUIET_WAIT, WORKING
 from tests.simulation.words import WordAuditedWorld
 from tests.support.world import ADDRESSES, HELLO, NONSENSE, ONE_BYTE, PLAINTEXT, A, B, FakeClient, Mode
@@ -222,7 +220,7 @@ class Machine(RuleBasedStateMachine):
         world = self.world.run(0)
         assert not world.broken, world.broken[0]
         registry, servers = world.registry, world.registry.servers.values()
-        if registry.rules.policy is Policy.FAILOVER and not registry.guard.is_on:
+        if registry.rules.policy is Policy.FAILOVER and not registry.guard:
             assert sum(server.state is ACTIVE for server in servers) <= 1
         ours = [sock.server for sock in world.sockets if sock.server and sock.asked]
         for server in servers:

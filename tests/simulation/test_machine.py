@@ -5,11 +5,7 @@ from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from lbservice.proxy.handshake_race import HandshakeRace
-from lbservice.registry import closing, evidence, rehearsal
-from lbservice.registry.criteria import Criterion
-from lbservice.registry.placement import Placement
-from lbservice.registry.registry import Registry
-from lbservice.registry.states import FAILED
+from lbservice.registry import FAILED, Criterion, Registry, closing, observe, order, rehearsal
 from lbservice.reporting import explain, previews
 from tests.simulation.auditor import AuditedWorld
 from tests.simulation.ledger import RecordedWorld
@@ -54,14 +50,16 @@ def test_a_server_that_rejoins_while_it_is_failed_has_an_outage():
 
 
 def test_it_catches_checks_that_cut_the_only_server(monkeypatch):
-    monkeypatch.setattr(closing, "find_refuge", lambda failing, servers, rules: failing)
+    monkeypatch.setattr(closing, "find_refuge", lambda failing: failing)
     with pytest.raises(AssertionError, match=r"connections (were|are) (cut|closed)"):
         simulate(500)
 
 
 def test_it_catches_checks_that_make_a_server_undialable(monkeypatch):
-    order = Placement.order
-    monkeypatch.setattr(Placement, "order", lambda self: [s for s in order(self) if s.state is not FAILED])
+    dial_order = order.dial_order
+    monkeypatch.setattr(
+        order, "dial_order", lambda pool: [s for s in dial_order(pool) if s.state is not FAILED]
+    )
     with pytest.raises(AssertionError, match="promise 1: a client was refused"):
         simulate(500)
 
@@ -82,7 +80,7 @@ def nothing(world):
 def test_it_catches_clients_stuck_on_the_default(monkeypatch):
     run = ([], nothing, lambda world: world.set_members([A], D))
     assert not audit(*run)
-    monkeypatch.setattr(closing.Closing, "_for_automatic_failback", lambda self, server, now: ())
+    monkeypatch.setattr(closing, "_for_automatic_failback", lambda server, now: ())
     assert "promise 2: a client is on the unlisted" in audit(*run)
 
 
@@ -91,13 +89,13 @@ def test_it_catches_a_local_error_that_never_counts(monkeypatch):
         lost.add(world.clients[0].server)
         world.set_mode(Mode.NO_SOURCE, *lost)
 
-    def unless_lost(self, server, *facts):
-        return None if server.address in lost else count(self, server, *facts)
+    def unless_lost(server, *facts):
+        return None if server.address in lost else count(server, *facts)
 
-    lost, count = set(), evidence.Evidence.count_check
+    lost, count = set(), observe.count_check
     assert not audit([A, B], nothing, lose_the_address)
     lost.clear()
-    monkeypatch.setattr(evidence.Evidence, "count_check", unless_lost)
+    monkeypatch.setattr(observe, "count_check", unless_lost)
     assert "promise 2: a client is on" in audit([A, B], nothing, lose_the_address)
 
 
@@ -172,7 +170,11 @@ def with_fates(twist):
 LIES = {
     "reason: the next client was to go to": (
         a_client_comes,
-        (Placement, "choice", lambda truth, self: (c := truth(self)) and c._replace(server=self.order()[-1])),
+        (
+            order,
+            "choice",
+            lambda truth, pool: (c := truth(pool)) and c._replace(server=order.dial_order(pool)[-1]),
+        ),
     ),
     "it is untrue that an operator failed back": (
         a_client_comes,

@@ -5,8 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from lbservice.registry.rules import Policy, Rules
-from lbservice.registry.states import RECOVERING
+from lbservice.registry import RECOVERING, Policy, Rules
 from lbservice.reporting import incidents, outages, witness
 from tests.simulation.ledger import CAUSES, Ledger, RecordedWorld
 from tests.simulation.outages import Audit, times_of

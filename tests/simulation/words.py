@@ -8,9 +8,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from lbservice.registry.events import Kind, Reason
-from lbservice.registry.rehearsal import rehearse
-from lbservice.registry.states import ACTIVE, FAILED, GOOD_STATES, PREFERRED
+from lbservice.registry import ACTIVE, FAILED, GOOD_STATES, PREFERRED, Kind, Reason, rehearse
 from lbservice.reporting import explain, previews
 from tests.simulation.auditor import WORKING, AuditedWorld
 from tests.support.world import ADDRESSES, PLAINTEXT, FakeClient

@@ -1,23 +1,39 @@
-"""Draws the state diagram and the order of servers in docs/behaviour.md, from the registry's tables."""
+"""Draws the state diagram and the order of servers in docs/behaviour.md.
 
-from lbservice.registry.criteria import Criterion, Group, Mode
-from lbservice.registry.states import TRANSITIONS, State
+The order comes from the registry's own table. The simulator holds its transitions to the diagram.
+"""
+
+from lbservice.registry import ACTIVE, FAILED, HEALTHY, PREFERRED, RECOVERING, STANDBY, UNCHECKED, State
+from lbservice.registry.order import Criterion, Group, Mode
+
+# From which states, to which, and when.
+TRANSITIONS = [
+    ({STANDBY}, UNCHECKED, "joins the list"),
+    ({UNCHECKED, FAILED}, RECOVERING, "a check passes"),
+    ({RECOVERING}, PREFERRED, "rise passes in a row, when new or restarted"),
+    ({RECOVERING}, HEALTHY, "the same, after errors or timeouts"),
+    ({PREFERRED}, HEALTHY, "60 s go by"),
+    ({PREFERRED, HEALTHY}, ACTIVE, "takes the traffic"),
+    ({ACTIVE}, HEALTHY, "drained, removed or passed over"),
+    (set(State) - {STANDBY, FAILED}, FAILED, "fall failures, a shutdown or a failed dial"),
+    (set(State) - {STANDBY}, STANDBY, "leaves the list, and is kept"),
+]
 
 
 def state_diagram():
     lines = ["```mermaid", "stateDiagram-v2", "    direction LR"]
-    for trigger, (sources, target) in TRANSITIONS.items():
+    for sources, target, when in TRANSITIONS:
         if len(sources) > len(State) // 2:
             name, others = (
-                f"any_{trigger.name.lower()}",
+                "any_fell" if target is FAILED else "any_kept",
                 " and ".join(s.name for s in State if s not in sources),
             )
             lines += [
                 f'    state "any but {others}" as {name}',
-                f"    {name} --> {target.name}: {trigger.value}",
+                f"    {name} --> {target.name}: {when}",
             ]
         else:
-            lines += [f"    {source.name} --> {target.name}: {trigger.value}" for source in sorted(sources)]
+            lines += [f"    {source.name} --> {target.name}: {when}" for source in sorted(sources)]
     return "\n".join([*lines, "```"])
 
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 from enum import Enum
 from functools import partial
 
-import msgspec
 import pytest
 from twisted.internet.defer import Deferred
 
@@ -26,11 +25,7 @@ from lbservice.proxy.factory import ProxyFactory
 from lbservice.proxy.race import Race
 from lbservice.proxy.relay import Ending
 from lbservice.proxy.table import NEXT_PHASES
-from lbservice.registry.events import Kind
-from lbservice.registry.registry import Registry
-from lbservice.registry.rules import Rules
-from lbservice.registry.server import Drain
-from lbservice.registry.transfer import ExportedPolicy, export_policy, restore_policy
+from lbservice.registry import Drain, Kind, Registry, Rules
 from lbservice.service.driver import Driver
 from tests.support.hellos import client_hello
 
@@ -499,7 +494,7 @@ class World:
         self.registry.set_rules(rules, self.clock.now)
         self.agents.adopt(lambda address: FakeProbe(self, address), self.registry.servers)
 
-    def hand_over(self, carry=lambda policy: policy):
+    def hand_over(self, with_state=True):
         """Only what a parcel holds is left. The new registry takes the old one's place in the same object."""
         registry, now = self.registry, self.clock.now
         self.factory.finish_closings()
@@ -508,10 +503,9 @@ class World:
         for racer in racers:
             racer.stream.cancel()
         self.agents.stop()
-        policy = msgspec.msgpack.decode(msgspec.msgpack.encode(export_policy(registry)), type=ExportedPolicy)
-        rules, policy = registry.rules, carry(policy)
-        registry.__init__(Rules(), registry.roster.node, now, self.on_event, self.driver.wake)
-        restore_policy(registry, policy, self.serials(), now)
+        rules, state = registry.rules, registry.export() if with_state else None
+        registry.__init__(Rules(), registry.state.node, now, self.on_event, self.driver.wake)
+        registry.take_over(state, self.serials(), now)
         registry.set_rules(rules, now)
         # As a new process's driver, which has yet to hear of any change.
         self.driver._version = -1

@@ -1,0 +1,426 @@
+"""Everything that changes a server's health, or its state. A fact and a time go in, and events come out.
+
+A pass makes an unchecked or a failing server ``Recovering``, and ``rise`` passes in a row make it ``Good``.
+Any server is ``Failing`` after ``fall`` failed checks in a row, or after one failure that leaves no doubt. A
+pass that comes after the check's timeout is still a failure, but shows that a failing server is only slow.
+"""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from lbservice.base.address import Address
+from lbservice.base.outcome import Fault, Finding, Outcome
+from lbservice.base.text import span
+from lbservice.registry.events import ENDED_BY_SERVER, Kind
+from lbservice.registry.state import (
+    Check,
+    Demotion,
+    DemotionKind,
+    Evidence,
+    Exodus,
+    Failing,
+    Good,
+    Guard,
+    Health,
+    Passes,
+    PoolState,
+    Recheck,
+    Recovering,
+    Row,
+    Server,
+    Stretch,
+    Trouble,
+    Unchecked,
+)
+from lbservice.registry.states import ACTIVE, HEALTHY, PREFERRED, RECOVERING, State
+
+LACKS_CREDENTIALS = (
+    "the check lacks credentials, so it cannot tell whether the server is ready; "
+    "give it a client certificate or a token"
+)
+# One of these fails a listed server, without waiting for ``fall`` of them.
+_DECISIVE = (Outcome.SHUTDOWN, Outcome.OWN_ADDRESS)
+_SIGNS_OF_RESTART = (Outcome.SHUTDOWN, Outcome.REFUSED)
+_PASSED, _FAILED, _FAILED_DIAL = "successful health check", "failed health check", "failed dial"
+
+
+# Moves between states
+
+
+def _move(server: Server, health: Health, now: float, reason: str, detail: str = "", **facts: Any) -> None:
+    """Give the server another verdict, and record what operators see of that."""
+    shown_before, was_failing = server.row.state, server.failing
+    server.health = health
+    if server.row.state is not shown_before:
+        record_transition(server.row, shown_before, now, reason, detail, server.address, **facts)
+    elif server.failing != was_failing:
+        # A STANDBY keeps its state, and so does a name that has a better address.
+        kind = Kind.OUTAGE if server.failing else Kind.RETURN
+        server.pool.record(kind, server.address, now, reason, detail, **facts)
+
+
+def record_transition(
+    row: Row,
+    previous: State,
+    now: float,
+    reason: str,
+    detail: str = "",
+    at: Address | None = None,
+    **facts: Any,
+) -> None:
+    """If the row no longer shows ``previous``. ``at`` is the one of its addresses that made the change."""
+    if row.state is not previous:
+        row.since = now
+        row.best.pool.record(
+            Kind.TRANSITION, at or row.address, now, reason, detail, previous=previous, **facts
+        )
+
+
+def _set_rank(server: Server, rank: State, now: float, reason: str, detail: str = "") -> None:
+    if isinstance(server.health, Good) and server.state is not rank:
+        _move(server, Good(server.health.run, rank, now), now, reason, detail)
+
+
+def activate(
+    server: Server, now: float, reason: str = "successful dial", detail: str = "it carries traffic"
+) -> None:
+    """A good server takes the traffic."""
+    _set_rank(server, ACTIVE, now, reason, detail)
+
+
+def relieve(server: Server, now: float, reason: str, detail: str = "") -> None:
+    """If the server is ACTIVE, it no longer is."""
+    if server.state is ACTIVE:
+        _set_rank(server, HEALTHY, now, reason, detail)
+
+
+def end_preference(server: Server, now: float) -> None:
+    _set_rank(server, HEALTHY, now, f"{span(server.pool.rules.preferred_for)} without a failure")
+
+
+def preferred_until(server: Server) -> float | None:
+    health = server.health
+    if isinstance(health, Good) and health.rank is PREFERRED and not server.row.is_standby:
+        return health.since + server.pool.rules.preferred_for
+    return None
+
+
+def set_standby(row: Row, is_standby: bool, now: float) -> None:
+    """A STANDBY that joins the list starts afresh, as a server that has just been started does."""
+    if row.is_standby == is_standby:
+        return
+    previous, row.is_standby = row.state, is_standby
+    if not is_standby:
+        for server in row.servers:
+            server.health, server.evidence = Unchecked(), Evidence(server.evidence.last_check)
+            server.setbacks.restarted = True
+    record_transition(row, previous, now, "leaving the list" if is_standby else "joining the list")
+
+
+def progress(server: Server) -> object:
+    """A value that changes when a check or a dial moves the server on, towards good or towards failing."""
+    return type(server.health), type(server.health.run), server.steady_since, server.slow
+
+
+# Checks and dials
+
+
+def note_warnings(server: Server, finding: Finding) -> None:
+    if finding.outcome is Outcome.LOCAL:
+        server.check_warning = f"the last check did not count: {finding.detail}"
+    elif finding.outcome is Outcome.UNAUTHORIZED and not another_passes(server.pool, server):
+        server.check_warning = finding.warning or LACKS_CREDENTIALS
+    elif finding.outcome is not Outcome.TIMEOUT:
+        server.check_warning = finding.warning
+    server.certificate_expiry = finding.certificate_expiry or server.certificate_expiry
+
+
+def count_check(server: Server, check: Check) -> bool | None:
+    """Returns whether the check counted as a pass, as a failure, or (None) as nothing."""
+    evidence, trouble, detail = server.evidence, server.trouble, check.detail
+    passed = _is_pass(server, check.outcome)
+    if check.is_overdue:
+        is_outdated = trouble is None or check.began < max(trouble.since, evidence.last_hard_failure_at)
+    else:
+        is_outdated = passed and check.began <= evidence.last_hard_failure_at
+    if is_outdated or check.outcome is Outcome.LOCAL:
+        return None
+    if check.outcome is Outcome.UNAUTHORIZED and another_passes(server.pool, server):
+        detail += ", though another server lets it in"
+    if check.is_overdue:
+        detail += f", but only after {span(check.ended - check.began)}"
+    check = evidence.last_check = replace(check, ok=passed and not check.is_overdue, detail=detail)
+    if passed:
+        evidence.last_pass = check
+    if check.ok:
+        _count_pass(server, check)
+    else:
+        _count_failed_check(server, check, is_only_late=passed)
+    return check.ok
+
+
+def _is_pass(server: Server, outcome: Outcome) -> bool:
+    if outcome is not Outcome.UNAUTHORIZED:
+        return outcome is Outcome.PASSED
+    # A 401 or 403 shows that the process answers, and no more. A starting API server answers so to everyone.
+    pool = server.pool
+    is_only_a_fallback = server.row.is_standby and any(other.listed for other in pool.servers.values())
+    return not (pool.rules.strict or is_only_a_fallback or another_passes(pool, server))
+
+
+def another_passes(pool: PoolState, server: Server | None) -> bool:
+    """Whether a good server other than this one gave its last check a proper pass, and not a 401 or 403."""
+    checks = (s.evidence.last_check for s in pool.servers.values() if s is not server and s.good)
+    return any(check and check.ok and check.outcome is Outcome.PASSED for check in checks)
+
+
+def _count_pass(server: Server, check: Check) -> None:
+    health, now = server.health, check.ended
+    passes = health.run if isinstance(health.run, Passes) else Passes()
+    passes.count += 1
+    if passes.steady_since is None and passes.count >= server.pool.rules.rise:
+        passes.steady_since = now
+    server.ended_connections = server.ended_of_pods = 0
+    if isinstance(health, Good | Recovering):
+        health.run = passes
+    else:
+        _move(server, Recovering(passes), now, _PASSED, check.detail)
+    if isinstance(server.health, Recovering) and passes.steady_since is not None:
+        _rise(server, passes, check.detail, now)
+    if isinstance(server.health, Good) and not server.row.is_standby:
+        server.setbacks.restarted = False
+    if check.is_fresh:
+        _count_pass_on_new_connection(server, check)
+
+
+def _rise(server: Server, passes: Passes, detail: str, now: float) -> None:
+    setbacks = server.setbacks
+    has_just_started = setbacks.restarted or not setbacks.falls
+    _move(server, Good(passes, PREFERRED if has_just_started else HEALTHY, now), now, _PASSED, detail)
+    if server.row.is_standby:
+        return
+    if setbacks.falls:
+        setbacks.demotion = _demotion_after_recovery(server, now) or setbacks.demotion
+    if demotion := setbacks.demotion:
+        detail = f"{demotion.why}, so it stays behind the steady servers for {span(demotion.until - now)}"
+        server.pool.record(Kind.HOLD_DOWN, server.address, now, demotion.kind, detail)
+
+
+def _demotion_after_recovery(server: Server, now: float) -> Demotion | None:
+    rules, guard, falls = server.pool.rules, server.pool.guard, len(server.setbacks.falls)
+    repeats, why = falls - 1, f"it failed {falls} times within {span(rules.fall_memory)}"
+    if guard and guard.refuge == server.key and not repeats:
+        repeats, why = 1, "it failed soon after taking another server's clients"
+    hold_down = min(rules.hold_down * repeats, max(rules.fall_memory, rules.hold_down))
+    if hold_down > rules.warm_up:
+        return Demotion(DemotionKind.HOLD_DOWN, now + hold_down, why)
+    if rules.warm_up:
+        return Demotion(DemotionKind.WARM_UP, now + rules.warm_up, "it has just recovered")
+    return None
+
+
+def _count_failed_check(server: Server, check: Check, is_only_late: bool) -> None:
+    rules, now, earlier_cause = server.pool.rules, check.ended, server.trouble and server.trouble.cause
+    cause = Outcome.TIMEOUT if is_only_late else check.outcome
+    trouble = _add_failure(server, check.began, cause, check.detail, is_hard=cause is not Outcome.TIMEOUT)
+    if isinstance(server.health, Failing):
+        server.health.is_slow = is_only_late
+    if check.is_overdue:
+        # The check was counted when it timed out. Any time beyond the limit was a stall of our own.
+        trouble.slowest = max(trouble.slowest, min(now - check.began, rules.longest_check))
+    else:
+        trouble.failed_checks += 1
+    is_decisive = trouble.cause in _DECISIVE and not server.row.is_standby
+    falls = is_decisive or trouble.failed_checks >= rules.fall
+    _weigh_failure(server, trouble, trouble.cause is not earlier_cause, falls, _FAILED, now)
+    blame_for_check(server, "failed", now)
+
+
+def count_failed_dial(server: Server, fault: Fault, began: float, now: float) -> None:
+    # The fault may have ended since this dial began, so leave the verdict to the next check.
+    if fault.outcome is Outcome.NO_SOURCE or server.has_passed_since(began):
+        return
+    earlier_cause = server.trouble and server.trouble.cause
+    trouble = _add_failure(server, now, fault.outcome, fault.detail, is_hard=True)
+    if isinstance(server.health, Failing):
+        server.health.is_slow = False
+    # Other changes of cause are left to the checks, so that a flood of dials cannot flood the history.
+    is_news = trouble.cause is not earlier_cause and trouble.cause is Outcome.REFUSED
+    falls = not server.row.is_standby
+    _weigh_failure(server, trouble, is_news and falls, falls, _FAILED_DIAL, now)
+
+
+def _add_failure(server: Server, began: float, cause: Outcome, detail: str, *, is_hard: bool) -> Trouble:
+    """A hard failure is any but a check's timeout."""
+    evidence, trouble = server.evidence, server.trouble
+    if trouble is None:
+        trouble = server.health.run = Trouble(began, cause, detail)
+    elif began >= evidence.last_hard_failure_at:
+        trouble.cause, trouble.detail = cause, detail
+    if is_hard:
+        evidence.last_hard_failure_at = max(evidence.last_hard_failure_at, began)
+    return trouble
+
+
+def _weigh_failure(
+    server: Server, trouble: Trouble, has_new_cause: bool, falls: bool, reason: str, now: float
+) -> None:
+    if server.failing and has_new_cause:
+        server.pool.record(Kind.CAUSE, server.address, now, reason, trouble.detail, cause=trouble.cause)
+    if falls and not server.failing:
+        _fall(server, trouble, reason, now)
+    server.setbacks.restarted |= trouble.cause in _SIGNS_OF_RESTART
+    if server.failing:
+        server.stretch.last_failing = now
+    if trouble.cause is Outcome.SHUTDOWN:
+        trouble.announced_shutdown = True
+        server.stretch.shutdown_announced_at = server.stretch.shutdown_announced_at or now
+
+
+def _fall(server: Server, trouble: Trouble, reason: str, now: float) -> None:
+    rules, setbacks, last_pass = server.pool.rules, server.setbacks, server.evidence.last_pass
+    # A server that dies has reset its connections by now, but is still ACTIVE.
+    had_clients = server.state is ACTIVE or server.connections > 0
+    setbacks.falls = (
+        *(at for at in setbacks.falls[-rules.most_falls :] if at > now - rules.fall_memory),
+        now,
+    )
+    setbacks.demotion = setbacks.suspicion = None
+    if now > server.stretch.last_failing + rules.stretch_gap:
+        server.stretch = Stretch(began=now)
+    is_slow = (
+        last_pass is not None
+        and last_pass.is_overdue
+        and last_pass.began >= max(trouble.since, server.evidence.last_hard_failure_at)
+    )
+    _move(
+        server,
+        Failing(trouble, is_slow),
+        now,
+        reason,
+        trouble.detail,
+        cause=trouble.cause,
+        began=trouble.since,
+    )
+    count_ended_connections(server, 0, 0, now)
+    if server.listed:
+        _look_for_stampede(server, trouble, had_clients, now)
+
+
+def forget_old_falls(server: Server, now: float) -> None:
+    falls = server.setbacks.falls
+    if falls and server.good and now > falls[-1] + server.pool.rules.fall_memory:
+        server.setbacks.falls = ()
+
+
+def count_ended_connections(server: Server, count: int, of_pods: int, now: float) -> None:
+    """Servers end connections all the time. They count as lost only if it fails before its next pass."""
+    server.ended_connections += count
+    server.ended_of_pods += of_pods
+    # Counts come up to a second late, by when a server that restarts quickly has passed a check.
+    has_just_failed = server.failing or (server.state is RECOVERING and server.setbacks.falls)
+    if server.ended_connections and has_just_failed:
+        trouble = server.trouble
+        server.pool.record(
+            Kind.LOST,
+            server.address,
+            now,
+            ENDED_BY_SERVER,
+            trouble.detail if trouble else "",
+            count=server.ended_connections,
+            of_pods=server.ended_of_pods,
+            cause=trouble and trouble.cause,
+        )
+        server.ended_connections = server.ended_of_pods = 0
+
+
+# Blame. What a client meets only brings forward a check on a new connection, since the client may be at
+# fault. A server becomes suspect when that check fails or is late, or when another server did better with the
+# same bytes. Suspicion only orders the good servers, and closes nothing.
+
+
+def request_recheck(server: Server, why: str, now: float, dial_failed: bool = False) -> bool:
+    """Returns whether the request is news."""
+    is_news = server.evidence.recheck is None or (dial_failed and not server.turns_clients_away)
+    if is_news:
+        server.evidence.recheck = Recheck(now, why, dial_failed)
+    return is_news
+
+
+def blame_for_check(server: Server, how: str, now: float) -> None:
+    if recheck := server.evidence.recheck:
+        mark_suspect(server, f"{recheck.reason}, and then a check {how}", now)
+
+
+def mark_suspect(server: Server, why: str, now: float) -> None:
+    if not server.good or server.suspect:
+        return
+    rules, setbacks = server.pool.rules, server.setbacks
+    setbacks.suspicion, server.evidence.recheck = why, Recheck(now, why)
+    setbacks.repeats = setbacks.repeats + 1 if now < setbacks.cleared_at + rules.suspicion_memory else 0
+    detail = "it goes behind the other good servers until it passes a check on a new connection"
+    until = now + min(setbacks.repeats * rules.suspicion_step, rules.suspicion_memory)
+    if until > (setbacks.demotion.until if setbacks.demotion else now):
+        setbacks.demotion = Demotion(DemotionKind.SUSPICION, until, why)
+        detail += f", and for {span(until - now)} at least, since it keeps losing"
+    server.pool.record(Kind.SUSPECT, server.address, now, why, detail)
+
+
+def _count_pass_on_new_connection(server: Server, check: Check) -> None:
+    evidence = server.evidence
+    evidence.unproven_from = server.pool.next_serial
+    if evidence.recheck is None or check.began >= evidence.recheck.requested_at:
+        evidence.recheck = None
+        clear(server, check.ended, "a check on a new connection passed", suspicion=True)
+
+
+def clear(server: Server, now: float, why: str, *, suspicion: bool = False, demotion: bool = False) -> None:
+    """End the server's suspicion, its demotion, or both."""
+    pool, setbacks, was_suspect = server.pool, server.setbacks, server.suspect
+    if demotion and setbacks.demotion:
+        if not setbacks.is_repeatedly_suspect:
+            pool.record(Kind.CLEARED, server.address, now, why, f"its {setbacks.demotion.kind} is over")
+        setbacks.demotion = None
+    if suspicion:
+        setbacks.suspicion = None
+    if was_suspect and not server.suspect:
+        setbacks.cleared_at = now
+        pool.record(Kind.CLEARED, server.address, now, why, "it is no longer suspect")
+
+
+# The stampede guard. When a server fails soon after taking a failing server's clients, the clients may be the
+# cause. While the guard is on, new connections are spread, and a failing server that still answers loses its
+# connections a share at a time.
+
+
+def _look_for_stampede(server: Server, trouble: Trouble, had_clients: bool, now: float) -> None:
+    pool, exodus, guard_for = server.pool, server.pool.exodus, server.pool.rules.guard_for
+    if pool.guard:
+        pool.guard.until = now + guard_for
+    elif exodus and _fell_under_its_clients(server, trouble, exodus):
+        pool.guard = Guard(server.key, now + guard_for)
+        reason = (
+            f"it failed {span(trouble.since - exodus.began)} after {exodus.source.name} did, with its clients"
+        )
+        detail = f"new connections are spread until the pool has been steady for {span(guard_for)}"
+        pool.record(Kind.STAMPEDE, server.address, now, reason, detail)
+    if had_clients:
+        pool.exodus = Exodus(server.key, trouble.since, now, pool.next_serial)
+
+
+def _fell_under_its_clients(server: Server, trouble: Trouble, exodus: Exodus) -> bool:
+    return (
+        exodus.source != server.key
+        and server.last_serial >= exodus.first_serial
+        # Otherwise the two failed together, and have some other cause in common.
+        and server.has_passed_since(exodus.began)
+        and trouble.since < exodus.fell_at + server.pool.rules.stampede_window
+        and trouble.cause is not Outcome.SHUTDOWN
+    )
+
+
+def end_guard(pool: PoolState, now: float, why: str) -> None:
+    if pool.guard:
+        pool.record(Kind.STEADY, pool.guard.refuge.address, now, why, "the stampede guard is off")
+        pool.guard = pool.exodus = None
