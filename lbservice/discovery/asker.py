@@ -5,13 +5,10 @@ from typing import Any, Protocol, TypeVar
 
 from lbservice.base.address import Address
 from lbservice.base.clock import Clock, within
-from lbservice.base.documents import decode_as as decode_as
 from lbservice.base.outcome import Fault, Outcome
 from lbservice.base.text import span
 from lbservice.net.http import HttpClient, Response
-from lbservice.net.json_api import LARGEST_ANSWER, fault_in
-from lbservice.net.json_api import HttpFault as HttpFault
-from lbservice.net.json_api import fetch_json as fetch_json
+from lbservice.net.json_api import LARGEST_ANSWER, HttpFault, fault_in, fetch_json
 
 T = TypeVar("T")
 Exchange = Callable[[HttpClient], Coroutine[Any, Any, T]]
