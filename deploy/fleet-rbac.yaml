@@ -95,6 +95,10 @@ rules:
     resources: [configmaps]
     resourceNames: [lbservice-fleet]
     verbs: [get, update, patch]
+  # A roll waits for a host's control-plane pods to be Ready again. Without this rule it warns, and goes on.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

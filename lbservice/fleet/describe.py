@@ -53,11 +53,16 @@ def describe(
     )
 
 
+def has_let_go(server: ServerSnapshot) -> bool:
+    """Whether the node has no connection to the server, but for those that a roll leaves open."""
+    return server.connections <= server.left_busy
+
+
 def _server(server: ServerSnapshot, unproven: Container[str]) -> ServerReport:
     drain, check = server.drain, server.last_check
     step = ""
     if drain and drain.fleet:
-        step = Step.SET_ASIDE if drain.set_aside else Step.WORKING if server.connections else Step.DONE
+        step = Step.SET_ASIDE if drain.set_aside else Step.DONE if has_let_go(server) else Step.WORKING
     return ServerReport(
         address=server.address,
         state=server.state or "",
@@ -72,6 +77,7 @@ def _server(server: ServerSnapshot, unproven: Container[str]) -> ServerReport:
         cause=bounded(check.detail, 150) if check and not check.ok else "",
         missing=server.missing,
         unproven=server.good and server.address in unproven,
+        left_busy=server.left_busy,
     )
 
 

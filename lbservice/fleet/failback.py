@@ -6,10 +6,10 @@ from collections.abc import Callable
 from lbservice.base.address import parse_address
 from lbservice.base.clock import Alarm, Clock
 from lbservice.base.errors import NotFound, Refused
-from lbservice.fleet.describe import bounded
+from lbservice.fleet.describe import bounded, has_let_go
 from lbservice.fleet.orders import FailbackOrder, actor_name
 from lbservice.fleet.report import FailbackReport, Step
-from lbservice.registry.registry import Registry
+from lbservice.registry import Registry
 from lbservice.reporting.snapshot import PoolSnapshot
 
 # An order may arrive just after a start or an undrain, before the checks have found every server good.
@@ -64,14 +64,14 @@ class FailbackRun:
         target = parse_address(order.server) if order.server else self._registry.home()
         if target is None:
             raise Refused("no server is good, so there is none to fail back to")
-        self._registry.failback(target, order.over, now, actor_name(order.by), phase=1 - random.random())
+        actor, phase = actor_name(order.by), 1 - random.random()
+        self._registry.failback(target, order.over, now, actor, phase=phase, leave_busy=order.leave_busy)
         self._target, self._ends_at = str(target), now + order.over
 
     def _is_done(self, pool: PoolSnapshot) -> bool:
         if not any(server.good for server in pool.servers if server.address == self._target):
             raise Refused(f"{self._target} ceased to be good, so the failback stopped")
-        elsewhere = any(server.connections for server in pool.servers if server.address != self._target)
-        if not elsewhere:
+        if all(has_let_go(server) for server in pool.servers if server.address != self._target):
             return True
         overdue = self._clock.seconds() - self._ends_at
         # Under spread, connections are meant to stay on every server.

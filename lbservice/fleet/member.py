@@ -27,8 +27,7 @@ from lbservice.fleet.report import MOST_OUTAGES, FailbackReport, Report, Step
 from lbservice.fleet.reporter import Reporter
 from lbservice.fleet.roll import RollWatch
 from lbservice.fleet.source import FleetSource
-from lbservice.registry.registry import Registry
-from lbservice.registry.server import Drain
+from lbservice.registry import Drain, Registry
 from lbservice.reporting.snapshot import IncidentSnapshot, PoolSnapshot, RollState
 from lbservice.store.records import dump_drains
 from lbservice.store.store import Store
@@ -172,7 +171,11 @@ class FleetMember:
         timeout, over = (0.0, 0.0) if self._is_starting else min(map(timing, holds))
         reason = _joined((order.reason for order in holds), "; ")
         actor = actor_name(_joined((order.by for order in holds), ", "))
-        return Drain(now, now + timeout, over, reason, actor, True, 1 - random.random())
+        # Any other holder is promised an empty server.
+        leave_busy = all(order.leave_busy for order in holds)
+        return Drain(
+            now, now + timeout, over, reason, actor, True, 1 - random.random(), leave_busy=leave_busy
+        )
 
     def _take_failback(self, order: FailbackOrder | None, newest: float) -> FailbackReport | None:
         """Starts a failback that is new. Returns the answer to give about it after a restart."""

@@ -82,6 +82,8 @@ class FailbackOrder(Struct, frozen=True, omit_defaults=True):
     # With none, each node returns to its own first choice.
     server: str | None = None
     by: str = ""
+    # A connection that is never quiet stays where it is.
+    leave_busy: bool = False
 
 
 class ForgetOrder(Struct, frozen=True, omit_defaults=True):

@@ -59,6 +59,8 @@ class ServerReport(Struct, frozen=True, omit_defaults=True):
     missing: bool = False
     # It is good only by checks from before its fleet drain was lifted.
     unproven: bool = False
+    # Those of its connections that a roll's order has left open, since they were never quiet.
+    left_busy: Count = 0
 
 
 class FailbackReport(Struct, frozen=True, omit_defaults=True):

@@ -214,9 +214,12 @@ class ForgetChange:
 class FailbackChange:
     server: Address | None = None
     over: float = 0.0
+    leave_busy: bool = False
 
     def enter(self, draft: Draft, by: str) -> FailbackOrder:
-        order = FailbackOrder(draft.new_stamp(), self.over, self.server and str(self.server), by)
+        order = FailbackOrder(
+            draft.new_stamp(), self.over, self.server and str(self.server), by, self.leave_busy
+        )
         draft.annotate(FAILBACK, order)
         draft.log(log_of(order))
         return order

@@ -1,7 +1,7 @@
 """The flags that go with ``--fleet``. Kept apart, so that a node's own commands need not load the rest."""
 
 import re
-from argparse import ArgumentParser, _ArgumentGroup
+from argparse import ArgumentParser, ArgumentTypeError, _ArgumentGroup
 
 from lbservice.base.address import Address
 from lbservice.base.errors import BadInput
@@ -37,16 +37,51 @@ def roll_flags(parser: ArgumentParser) -> None:
         "--exec",
         metavar="COMMAND",
         type=typed(_shell_command),
-        help="a shell command that restarts $LBSERVICE_SERVER, on $LBSERVICE_HOST",
+        help="a shell command that restarts $LBSERVICE_SERVER, on $LBSERVICE_HOST;"
+        " it also gets $LBSERVICE_NODE, $LBSERVICE_INDEX and $LBSERVICE_COUNT",
     )
     choice.add_argument("--abort", action="store_true", help="give up a roll, and lift its drain")
+    parser.add_argument(
+        "--resume", action="store_true", help="go on with a stopped roll that had another command"
+    )
+    parser.add_argument(
+        "--exec-timeout",
+        type=_time_limit,
+        default=1800.0,
+        metavar="DURATION",
+        help="end a command that takes longer, and stop the roll (default: 30m)",
+    )
+    parser.add_argument(
+        "--soak",
+        type=duration,
+        default=120.0,
+        metavar="DURATION",
+        help="how long a server must be well without a break, after its command (default: 2m)",
+    )
+    parser.add_argument(
+        "--ready",
+        metavar="COMMAND",
+        type=typed(_shell_command),
+        help="a shell command that must also exit with 0 throughout the soak",
+    )
     parser.add_argument("--timeout", type=duration, help="each drain's deadline (default: 60s)")
     parser.add_argument("--over", type=duration, help="spread closings over this long (default: the timeout)")
     parser.add_argument("--reason", type=typed(values.reason), help="for the history")
-    parser.add_argument("--force", action="store_true", help="past every guard but the budget")
+    parser.add_argument("--force", action="store_true", help="past every guard but --max-unavailable")
     parser.add_argument("--wait", action="store_true", help="a roll always waits")
-    parser.add_argument("--wait-timeout", type=duration, metavar="DURATION", help="for each wait")
+    parser.add_argument(
+        "--wait-timeout",
+        type=duration,
+        metavar="DURATION",
+        help="for each wait, and for a server to return (default for that: 5m)",
+    )
     parser.add_argument("--dry-run", action="store_true", help="say what would happen, and change nothing")
+
+
+def _time_limit(text: str) -> object:
+    if not (seconds := duration(text)):
+        raise ArgumentTypeError("it must be longer than 0")
+    return seconds
 
 
 def _shell_command(value: object) -> str:
@@ -81,10 +116,10 @@ def add_flags(command: str, flags: _ArgumentGroup) -> None:
             metavar="N",
             type=typed(values.integer(1, values.MAX_SERVERS)),
             help="refuse if more servers would be drained, failing or missing"
-            + " (default: 1)" * (command == "roll"),
+            " (default: as many as a quorum can spare, unless forced)",
         )
     if command == "undrain":
-        add("--all", action="store_true", help="lift every holder's drain")
+        add("--all", action="store_true", help="lift every holder's drain, and not only your own")
     if command in ("failback", "forget"):
         add("--wait", action="store_true", help="return when every node has obeyed")
         add("--wait-timeout", type=duration, metavar="DURATION", help="give up after this long")

@@ -154,7 +154,7 @@ def witnesses(fleet: Fleet) -> list[Node]:
     return [node for node in fleet.nodes if node.report]
 
 
-def _sightings(node: Node) -> Iterator[Sighting]:
+def sightings(node: Node) -> Iterator[Sighting]:
     assert node.report is not None
     # The API server's time is rounded down.
     written, own_written = node.written + _BLUR / 2, node.report.written
@@ -175,7 +175,7 @@ def fleet_incidents(fleet: Fleet) -> list[FleetIncident]:
     among = witnesses(fleet)
     outages: list[FleetOutage] = []
     recent: dict[str, list[FleetOutage]] = defaultdict(list)
-    for sighting in sorted((s for node in among for s in _sightings(node)), key=lambda s: s.began):
+    for sighting in sorted((s for node in among for s in sightings(node)), key=lambda s: s.began):
         near = recent[sighting.outage.server]
         near[:] = [outage for outage in near if sighting.began <= outage.began + _APART]
         if (outage := next((outage for outage in reversed(near) if outage.takes(sighting)), None)) is None:

@@ -7,6 +7,8 @@ from msgspec import Raw, Struct
 from lbservice.operator.client import decode
 
 NODES = "/api/v1/nodes"
+SYSTEM_PODS = "/api/v1/namespaces/kube-system/pods"
+_STATIC_POD = "kubernetes.io/config.mirror"
 _ZONE = "topology.kubernetes.io/zone"
 _CONTROL_PLANE_ROLES = {"node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"}
 
@@ -14,6 +16,11 @@ _CONTROL_PLANE_ROLES = {"node-role.kubernetes.io/control-plane", "node-role.kube
 class _Metadata(Struct):
     name: str = ""
     labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
+class _Spec(Struct, frozen=True, rename="camel"):
+    node_name: str = ""
 
 
 class _Condition(Struct):
@@ -36,6 +43,7 @@ class _Status(Struct, frozen=True):
 
 class _Object(Struct):
     metadata: _Metadata
+    spec: _Spec = _Spec()
     status: _Status = _Status()
 
 
@@ -54,3 +62,20 @@ def read_node(raw: Raw) -> NodeObject:
     labels, addresses = node.metadata.labels, tuple(entry.address for entry in node.status.addresses)
     has_role = not _CONTROL_PLANE_ROLES.isdisjoint(labels)
     return NodeObject(node.metadata.name, node.status.is_ready, labels.get(_ZONE, ""), addresses, has_role)
+
+
+@dataclass(frozen=True, slots=True)
+class PodObject:
+    # What it runs, such as kube-scheduler. Unlike its name, that is the same on every host.
+    component: str
+    ready: bool
+    is_control_plane: bool
+
+
+def read_pod(raw: Raw) -> PodObject:
+    """A control-plane pod has kubeadm's label for one, or is a static pod, as kube-vip is."""
+    pod = decode(raw, _Object)
+    labels = pod.metadata.labels
+    is_control_plane = labels.get("tier") == "control-plane" or _STATIC_POD in pod.metadata.annotations
+    component = labels.get("component") or pod.metadata.name.removesuffix(f"-{pod.spec.node_name}")
+    return PodObject(component, pod.status.is_ready, is_control_plane)

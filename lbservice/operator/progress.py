@@ -116,6 +116,11 @@ def maybe_connected(fleet: Fleet, order: DrainOrder) -> list[tuple[str, list[Nod
     return [(why, nodes) for why, nodes in doubted.items() if nodes]
 
 
+def left_busy(fleet: Fleet, server: object) -> int:
+    """How many connections a roll's drain has left open on the server, since they were never quiet."""
+    return sum(seen.left_busy for _, report in fleet.reporting if (seen := report.server(str(server))))
+
+
 def named(groups: Sequence[tuple[str, Sequence[Node]]], most: int = 5) -> str:
     return "; ".join(f"{names(nodes, most)} ({why})" for why, nodes in groups)
 

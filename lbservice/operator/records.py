@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from lbservice.base.text import exact_span, printable, quoted, span
+from lbservice.base.text import exact_span, plural, printable, quoted, span
 from lbservice.fleet.orders import ConfigMap, DrainOrder, FailbackOrder, ForgetOrder, Order, Orders
 from lbservice.fleet.report import Count, Stamp
 from lbservice.fleet.roll import ROLL, ROLL_LAPSE, RollPulse
@@ -55,6 +55,7 @@ def log_of(order: Order, detail: str = "") -> Logged:
 class RollStep(StrEnum):
     DRAIN = "drain"
     EXEC = "exec"
+    # The command has returned. The server soaks, and then its drain is lifted.
     UNDRAIN = "undrain"
     LEVEL = "level"
 
@@ -62,14 +63,21 @@ class RollStep(StrEnum):
 _DOINGS = {
     RollStep.DRAIN: "draining {}",
     RollStep.EXEC: "running the command for {}",
-    RollStep.UNDRAIN: "waiting for {} to be good",
+    RollStep.UNDRAIN: "waiting for {} to be good and stay so",
     RollStep.LEVEL: "levelling the fleet",
 }
 
 
-class Roll(RollPulse, frozen=True, omit_defaults=True):
-    """The command is not kept here, since it may hold a secret and every node can read this."""
+class Baseline(Struct, frozen=True):
+    """How things stood before a roll drained a server. The server has to return to that."""
 
+    # The pool's servers, so that a new address can be told from them.
+    servers: tuple[str, ...]
+    # What worked on the server's host, in the words of roll/hosts.py.
+    signs: tuple[str, ...]
+
+
+class Roll(RollPulse, frozen=True, omit_defaults=True):
     began: Stamp
     by: str
     holder: str
@@ -79,10 +87,23 @@ class Roll(RollPulse, frozen=True, omit_defaults=True):
     step: RollStep = RollStep.DRAIN
     # Why it stopped.
     stopped: str = ""
+    # Stands for the command, which may hold a secret, while every node can read this record.
+    fingerprint: str = ""
+    # Stored as the command begins for a server, and kept until that server is done.
+    baseline: Baseline | None = None
 
     @property
     def server(self) -> str | None:
         return self.servers[self.done] if self.done < len(self.servers) else None
+
+    @property
+    def has_touched_server(self) -> bool:
+        """Whether the command may have run for ``server``, in this run or in an earlier one."""
+        return self.baseline is not None or self.step in (RollStep.EXEC, RollStep.UNDRAIN)
+
+    @property
+    def tally(self) -> str:
+        return f"{min(self.done, len(self.servers))} of {plural(len(self.servers), 'server')} done"
 
     def silent_for(self, now: float) -> float:
         return max(now - self.beat / 1000, 0)
@@ -92,11 +113,12 @@ class Roll(RollPulse, frozen=True, omit_defaults=True):
 
     def story(self, now: float) -> str:
         doing = _DOINGS[self.step].format(self.server)
-        count = f"{min(self.done, len(self.servers))} of {len(self.servers)} servers done"
         if self.is_running(now):
-            return f"{count}; {doing}"
+            return f"{self.tally}; {doing}"
         why = f"no word from it for {span(self.silent_for(now))}" if self.runner else self.stopped
-        return f"{count}; stopped while {doing}: {why}"
+        if self.server and not self.has_touched_server:
+            return f"{self.tally}; stopped before it had touched {self.server}: {why}"
+        return f"{self.tally}; stopped while {doing}: {why}"
 
 
 @dataclass(frozen=True, slots=True)

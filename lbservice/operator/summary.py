@@ -13,6 +13,7 @@ from lbservice.operator.progress import (
     Standing,
     current_orders,
     given_at,
+    left_busy,
     maybe_connected,
     named,
     progress_of,
@@ -137,6 +138,10 @@ class DrainState:
     sentence: str
 
 
+def left_to_the_server(count: int) -> str:
+    return f"{plural(count, 'busy connection')}, left to the server's own graceful shutdown"
+
+
 def drain_state(fleet: Fleet, order: DrainOrder, servers: list[ServerSummary]) -> DrainState:
     address = str(order.server)
     server = next((server for server in servers if server.address == address), None)
@@ -154,7 +159,8 @@ def drain_state(fleet: Fleet, order: DrainOrder, servers: list[ServerSummary]) -
     if len(others) >= usual_budget(fleet):
         risk = f"with {', '.join(others[:_MOST_TOLD])} unavailable too, a restart may cost etcd its quorum"
         return DrainState("empty", f"{address} is empty, but {risk}.")
-    return DrainState("safe to restart", f"{address} is drained, and safe to restart.")
+    left = f", with {left_to_the_server(count)}" if (count := left_busy(fleet, address)) else ""
+    return DrainState("safe to restart", f"{address} is drained, and safe to restart{left}.")
 
 
 @dataclass(frozen=True, slots=True)

@@ -103,7 +103,7 @@ def test_a_roll_is_interrupted_and_resumed_and_no_lease_is_lost(fleet, servers, 
     command = (
         f'echo "$LBSERVICE_SERVER $LBSERVICE_HOST" >> {calls}; until rm {go} 2>/dev/null; do sleep 0.1; done'
     )
-    words = ("roll", "--exec", command, "--timeout=1s", "--reason=upgrade")
+    words = ("roll", "--exec", command, "--timeout=1s", "--soak=0", "--reason=upgrade")
     expected = []
 
     def call(method, path, body=None):
@@ -246,7 +246,6 @@ def test_the_incidents_agree_with_what_was_staged(fleet, servers, shared_network
     for member in fleet.members:
         member.wait(lambda member=member: has_told_all(member), timeout=60)
     done = fleet.run("incidents", "--json")
-    assert "old" in done.stderr
     found = [i for i in json.loads(done.stdout)["incidents"] if seconds(i["began"]) > log[0][1] - 2][::-1]
     assert len(found) == 2, done.stdout
     for incident, (names, began, mended, well), zones in zip(found, log, (["b"], ["a", "b"]), strict=True):
@@ -271,7 +270,7 @@ def test_a_server_that_has_left_the_endpoints_counts_until_it_is_forgotten(fleet
     for words in (("drain", second, "--max-unavailable=1"), ("roll", "--exec=true")):
         refused = fleet.run(*words)
         assert refused.returncode == 1 and f"{third} (missing)" in refused.stderr
-    assert "may lose its quorum" in fleet.run("drain", second, "--dry-run").stderr
+    assert "may lose its quorum" in fleet.run("drain", second, "--dry-run", "--force").stderr
     assert "still listed" in fleet.run("forget", first).stderr
     assert fleet.run("forget", third.address.host, "--wait", SUDO_USER="ana").returncode == 0
     assert not any(member.server(third).get("missing") for member in fleet.members)

@@ -34,7 +34,7 @@ def test_systemd_accepts_the_units_and_finds_them_hardened(tmp_path):
     run(analyze, "security", "--offline=true", "--threshold=30", units[0])
 
 
-@pytest.mark.parametrize("example", sorted(path.name for path in (DEPLOY / "examples").iterdir()))
+@pytest.mark.parametrize("example", sorted(path.name for path in (DEPLOY / "examples").glob("*.toml")))
 def test_the_examples_are_valid(example, tmp_path, pki):
     shutil.copy(DEPLOY / "examples" / example, tmp_path)
     pem = pki.issue("admin")

@@ -13,7 +13,11 @@ def obey(world, **order):
     def snapshot():
         servers = [
             SimpleNamespace(
-                address=str(s.address), state=s.state.name, good=s.good, connections=s.connections
+                address=str(s.address),
+                state=s.state.name,
+                good=s.good,
+                connections=s.connections,
+                left_busy=0,
             )
             for s in world.registry.servers.values()
         ]

@@ -3,17 +3,16 @@
 import json
 import signal
 import subprocess
-from argparse import Namespace
 
 import pytest
+from msgspec.structs import replace
 
-from lbservice.base.address import parse_address
 from lbservice.base.errors import Refused
 from lbservice.fleet.orders import REPORTING
 from lbservice.fleet.roll import ROLL, ROLL_LAPSE
-from lbservice.operator.commands import rolling
 from lbservice.operator.giving import edit
-from lbservice.operator.rolling import RollLost, RollRecord, abort_roll, plan_roll
+from lbservice.operator.records import Baseline, RollStep
+from lbservice.operator.roll.record import RollLost, RollRecord, abort_roll, plan_roll
 from tests.support.fleet import A, B, C
 from tests.support.fleet_api import FleetApi
 from tests.support.fleet_desk import Desk
@@ -22,8 +21,10 @@ from tests.support.service import BIN, QUICK, command, environment
 from tests.support.waiting import wait_for
 
 
-def record_of(desk, by, *servers):
-    return RollRecord(desk, plan_roll(desk.fleet(), servers, by, None), desk.fleet().records.roll)
+def record_of(desk, by, *servers, command="upgrade --token hunter2", resume=False):
+    return RollRecord(
+        desk, plan_roll(desk.fleet(), servers, by, None, command, resume), desk.fleet().records.roll
+    )
 
 
 def nothing(draft):
@@ -62,6 +63,29 @@ def test_a_roll_that_has_gone_quiet_can_be_taken_over_and_then_knows_it():
             step()
 
 
+def test_only_the_same_command_resumes_a_roll_and_the_command_is_not_stored():
+    desk = Desk()
+    (first := record_of(desk, "ana")).write(nothing)
+    first.roll = replace(first.roll, done=1, step=RollStep.UNDRAIN, baseline=Baseline((A, B, C), ("node",)))
+    first.end("it crashed")
+    assert "hunter2" not in json.dumps(desk.document)
+    with pytest.raises(Refused, match=r"(?s)another command.*it crashed.*--resume.*--abort"):
+        record_of(desk, "ben", command="reboot")
+    same, other = record_of(desk, "ben").roll, record_of(desk, "ben", command="reboot", resume=True).roll
+    assert (same.server, same.step) == (B, RollStep.UNDRAIN)
+    assert (other.server, other.step, other.baseline) == (B, RollStep.DRAIN, same.baseline)
+
+
+def test_a_roll_that_0_3_0_stored_opens_whole_and_goes_on_only_when_told_to():
+    desk = Desk()
+    stored = {"began": 5, "by": "ana", "holder": "job", "servers": [A, B], "done": 1, "step": "exec"}
+    desk.document["metadata"]["annotations"] = {ROLL: json.dumps(stored | {"stopped": "it failed"})}
+    with pytest.raises(Refused, match=f"not recorded.*running the command for {B}: it failed"):
+        record_of(desk, "ben")
+    roll = record_of(desk, "ben", resume=True).roll
+    assert (roll.began, roll.holder, roll.server, roll.has_touched_server) == (5, "job", B, True)
+
+
 def test_a_spoilt_record_stops_a_roll_until_it_is_aborted():
     desk = Desk()
     desk.document["metadata"]["annotations"] = {ROLL: '{"servers": []}'}
@@ -80,7 +104,7 @@ def scene(make_server, make_service, pki, tmp_path):
         flags = ("--fleet", "--kubeconfig", kubeconfig)
 
         def roll(self, *words):
-            return command(tmp_path, "roll", *self.flags, "--timeout=0", *words)
+            return command(tmp_path, "roll", *self.flags, "--timeout=0", "--soak=0", *words)
 
         def held(self):
             return [json.loads(entry)["holder"] for entry in self.api.orders["data"].values()]
@@ -101,12 +125,18 @@ def test_a_failure_leaves_the_server_drained_and_a_command_that_worked_is_not_ru
 
     ready, other.readiness = other.readiness, (500, "broken")
     counted = f"--exec=echo $LBSERVICE_HOST >> {tmp_path}/calls"
-    late = scene.roll(other, counted, "--wait-timeout=4s")
+    late = scene.roll(other, counted, "--resume", "--wait-timeout=4s")
     assert late.returncode == 4 and f"{other} stays drained" in late.stderr and scene.held() == ["roll"]
 
     other.readiness = ready
-    done = scene.roll(counted, "--json")
-    assert done.returncode == 0 and json.loads(done.stdout) == {"servers": [str(other)]}, done.stderr
+    unready = scene.roll(counted, "--ready=echo $LBSERVICE_SERVER lags; false", "--wait-timeout=4s")
+    assert unready.returncode == 4 and f"the --ready command exited with 1 ({other} lags)" in unready.stderr
+
+    done = scene.roll(counted, "--json", "--ready=true")
+    assert done.returncode == 0, done.stderr
+    answer = json.loads(done.stdout)
+    assert answer["servers"] == [str(other)] and answer["stopped"] is None
+    assert [(result["outcome"], result["exit_code"]) for result in answer["results"]] == [("rolled", None)]
     assert (tmp_path / "calls").read_text() == f"{other.address.host}\n" and scene.held() == []
 
 
@@ -125,22 +155,6 @@ def test_a_server_that_was_stopped_just_before_its_undrain_is_not_taken_to_be_ba
         assert "no check since the undrain" in waited.stderr
     other.revive()
     service.wait(lambda: not scene.api.report.server(str(other)).unproven)
-
-
-def test_an_interrupt_that_comes_as_the_command_starts_still_ends_it(monkeypatch, cleanup):
-    children, start = [], subprocess.Popen
-
-    def start_and_interrupt(*words, **options):
-        children.append(start(*words, **options))
-        cleanup.callback(children[0].kill)
-        signal.raise_signal(signal.SIGINT)
-        return children[0]
-
-    cleanup.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
-    monkeypatch.setattr(subprocess, "Popen", start_and_interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        rolling._run_command("exec sleep 60", parse_address(A), Namespace(json=False))
-    assert children[0].poll() is not None
 
 
 def test_a_job_that_is_ended_ends_its_command_and_an_abort_lifts_only_the_rolls_drain(

@@ -89,7 +89,7 @@ class Cluster:
         )
 
     def api_servers(self, *hosts, **flags):
-        if self._storage is None:
+        if self._storage is None and "etcd_servers" not in flags:
             self._storage = self.etcd(HOSTS[0], HOSTS[:1])
             self.wait_ready(self._storage, path="/health")
         servers = [self._api_server(host, flags) for host in hosts]

@@ -23,20 +23,18 @@ from lbservice.operator.guards import OverBudget
 from lbservice.operator.progress import named
 from lbservice.operator.reader import FleetReader
 from lbservice.operator.servers import find_server
-from lbservice.operator.summary import pods_coverage
+from lbservice.operator.summary import left_to_the_server, pods_coverage
 from lbservice.terminal.exits import WaitedTooLong
 from lbservice.terminal.output import finish, note
-
-
-def drain_of(server: Address, arguments: Namespace, holder: str) -> DrainChange:
-    reason, budget = arguments.reason or "", arguments.max_unavailable
-    return DrainChange(server, arguments.timeout, arguments.over, reason, holder, budget, arguments.force)
 
 
 def drain(arguments: Namespace) -> int:
     with reading(arguments) as reader:
         server = find_server(reader.fleet(), arguments.server)
-        change = drain_of(server, arguments, arguments.holder or operator_name())
+        timing, holder = (arguments.timeout, arguments.over), arguments.holder or operator_name()
+        change = DrainChange(
+            server, *timing, arguments.reason or "", holder, arguments.max_unavailable, arguments.force
+        )
         left, given = change.time_left(reader.fleet()), _give(reader, change, arguments)
         note(pods_coverage(given.before))
         if arguments.dry_run:
@@ -56,7 +54,8 @@ def drained_line(server: Address, waited: Waited) -> str:
     if waited.left_some_out and not waited.is_confirmed:
         outcome = "the wait is over"
     doubts = f", but {named(waited.doubts)} may still be connected" if waited.doubts else ""
-    return f"{server} is drained fleet-wide, and {outcome}{doubts}"
+    left = f", except for {left_to_the_server(waited.left_busy)}" if waited.left_busy else ""
+    return f"{server} is drained fleet-wide, and {outcome}{left}{doubts}"
 
 
 def undrain(arguments: Namespace) -> int:

@@ -9,14 +9,14 @@ from lbservice.base.text import span
 from lbservice.fleet.orders import DrainOrder, FailbackOrder, Order, UndrainOrder
 from lbservice.operator.confirmation import Confirmation
 from lbservice.operator.nodes import Node, names
-from lbservice.operator.progress import Standing, maybe_connected
+from lbservice.operator.progress import Progress, Standing, left_busy, maybe_connected
 from lbservice.operator.reader import FleetReader
 from lbservice.terminal.exits import WaitedTooLong
 from lbservice.terminal.output import note
 
 # How long a wait lasts without --wait-timeout: past the last closing, and for a server to start.
 _MARGIN = 30.0
-_WAIT_FOR_GOOD = 300.0
+WAIT_FOR_GOOD = 300.0
 _LOOK_EVERY = 0.2
 _TELL_EVERY = 2.0
 
@@ -29,6 +29,8 @@ class Waited:
     doubts: list[tuple[str, list[Node]]]
     # Some of those are ready, and so "every ready node" would be untrue.
     left_some_out: bool
+    # Connections that the nodes have left open on a drained server, since they were never quiet.
+    left_busy: int
 
 
 def _usual_limit(order: Order) -> float:
@@ -36,7 +38,17 @@ def _usual_limit(order: Order) -> float:
         return (order.timeout or 0) + _MARGIN
     if isinstance(order, FailbackOrder):
         return order.over + _MARGIN
-    return _WAIT_FOR_GOOD if isinstance(order, UndrainOrder) else _MARGIN
+    return WAIT_FOR_GOOD if isinstance(order, UndrainOrder) else _MARGIN
+
+
+def _way_round(progress: Progress) -> list[str]:
+    """Advice for a wait that silent nodes hold up, or just a few. None is given while most are at work."""
+    late = progress.nodes(Standing.WORKING, Standing.SILENT)
+    if not late or len(progress.nodes(Standing.WORKING)) >= max(len(progress.nodes(Standing.DONE)), 1):
+        return []
+    return [
+        f"To go on without {names(late, 3)}, add --tolerate {len(late)}, or name each with --ignore-node."
+    ]
 
 
 def wait_for_nodes(reader: FleetReader, order: Order, arguments: Namespace) -> Waited:
@@ -52,7 +64,11 @@ def wait_for_nodes(reader: FleetReader, order: Order, arguments: Namespace) -> W
         if not outlook.obstacles:
             break
         if outlook.is_hopeless or waited >= limit:
-            raise WaitedTooLong("\n".join([f"gave up after {span(waited)}", *tally, *outlook.obstacles]))
+            raise WaitedTooLong(
+                "\n".join(
+                    [f"gave up after {span(waited)}", *tally, *outlook.obstacles, *_way_round(progress)]
+                )
+            )
         # Nearly every node is silent for the first second, which is no news.
         line = "; ".join([*tally, *outlook.obstacles[:2]])
         if line != told and waited >= max(told_at, 0) + _TELL_EVERY:
@@ -73,4 +89,6 @@ def wait_for_nodes(reader: FleetReader, order: Order, arguments: Namespace) -> W
         late = [node for node in outlook.tolerated if node.report or node.bad_report]
         doubts = maybe_connected(fleet, order) + [("tolerated", late)] * bool(late)
     is_confirmed = bool(progress.nodes(Standing.DONE)) and not progress.nodes(Standing.NOT_REPORTING)
-    return Waited(is_confirmed, doubts, bool(fleet.ignored or outlook.tolerated))
+    return Waited(
+        is_confirmed, doubts, bool(fleet.ignored or outlook.tolerated), left_busy(fleet, order.server)
+    )
