@@ -105,6 +105,8 @@ def show_pools(pools: list[Any]) -> None:
                 say(f"  {server['address']}: {remark}")
         if pods := pool["pods"]:
             say(f"  pods: {pods['summary']}")
+        for endpoint in pool.get("steer", ()):
+            say(f"  {endpoint['address']}: {endpoint['summary']}")
         for source in pool["sources"]:
             say(f"  {source['name']}: {source['detail']}")
         for address in pool["absent_drains"]:

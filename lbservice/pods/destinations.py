@@ -20,7 +20,7 @@ from lbservice.net.resolver import Resolver
 from lbservice.net.sockets import family_of
 from lbservice.pods import wording
 from lbservice.pods.service_address import SERVICE_NAMES, ask_for_service
-from lbservice.registry.registry import Registry
+from lbservice.registry import Registry
 
 _ASK_EVERY, _RESOLVE_EVERY = 300.0, 5.0
 _FIRST_RETRY, _LONGEST_RETRY = 0.25, 8.0

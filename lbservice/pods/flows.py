@@ -11,9 +11,7 @@ from lbservice.base.address import Address
 from lbservice.base.clock import Clock
 from lbservice.pods.kernel.conntrack import Entry, FlowKey, Stage
 from lbservice.proxy.tallies import Tallies
-from lbservice.registry.events import CloseOrder, Kind, Reason, Tally
-from lbservice.registry.quiet import is_quiet
-from lbservice.registry.registry import Registry
+from lbservice.registry import CloseOrder, Kind, Reason, Registry, Tally, is_quiet
 
 # kube-proxy may give a drained server a flow after the drain's deadline. It gets this long to fall quiet too.
 _SPARED_WHILE_YOUNGER_THAN = 5.0

@@ -9,8 +9,7 @@ from lbservice.pods.detours import Detours
 from lbservice.pods.kernel.conntrack import FlowKey, Stage
 from lbservice.pods.kernel.firewall import Sighting
 from lbservice.proxy.tallies import Tallies
-from lbservice.registry.events import Kind, Tally
-from lbservice.registry.registry import Registry
+from lbservice.registry import Kind, Registry, Tally
 
 # A flow that has had no answer after this long brings a check of its server forward.
 _PATIENCE = 0.2

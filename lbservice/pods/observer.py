@@ -13,7 +13,7 @@ from lbservice.pods.kernel.firewall import Sighting, is_of_this_node
 from lbservice.pods.masquerading import Masquerading
 from lbservice.pods.newcomers import Newcomers
 from lbservice.proxy.tallies import Tallies
-from lbservice.registry.registry import Registry
+from lbservice.registry import Registry
 
 # The rules note each side's closing of a flow. This many ended flows are remembered, so that none seems new.
 _MOST_REMEMBERED = 4096

@@ -23,8 +23,7 @@ from lbservice.pods.kernel.firewall import Firewall, TableInUse, explain
 from lbservice.pods.kernel.rules import Layout
 from lbservice.pods.observer import Observer
 from lbservice.proxy.tallies import Tallies
-from lbservice.registry.registry import Registry
-from lbservice.registry.states import Status
+from lbservice.registry import Registry, Status
 from lbservice.reporting.pods import ClientSnapshot, EndpointSnapshot, PodsSnapshot, PodsState
 from lbservice.store.store import Store
 

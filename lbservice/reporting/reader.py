@@ -19,7 +19,7 @@ from lbservice.reporting import explain
 from lbservice.reporting import snapshot as frozen
 from lbservice.reporting.build import VERSION
 from lbservice.reporting.digest import Digest
-from lbservice.reporting.pods import PodsSnapshot, drain_coverage
+from lbservice.reporting.pods import EndpointSnapshot, PodsSnapshot, drain_coverage
 from lbservice.reporting.series import Sample, Swing
 from lbservice.reporting.snapshot import Time
 from lbservice.reporting.trends import Trends, scale_for
@@ -38,6 +38,7 @@ class PoolSetup:
     # How many of a server's connections the kernel carries.
     flows_on: Callable[[Address], int] = lambda server: 0
     roll: frozen.RollState | None = None
+    steer: tuple[EndpointSnapshot, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +91,7 @@ class PoolReader:
             servers=tuple(self._server(address, now, offset, setup.flows_on) for address in shown),
             strict=registry.rules.strict,
             pods=pods,
+            steer=setup.steer,
             roll=setup.roll,
             drain_coverage=drain_coverage(pods, discovery.type == "kubernetes"),
             stampede_guard_until=Time(registry.guard.until + offset) if registry.guard else None,

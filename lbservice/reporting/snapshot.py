@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from lbservice.proxy.stats import DialStats
 from lbservice.registry.rules import Policy
 from lbservice.registry.states import State, Status
-from lbservice.reporting.pods import PodCounts, PodsSnapshot
+from lbservice.reporting.pods import EndpointSnapshot, PodCounts, PodsSnapshot
 
 
 class Time(float):
@@ -208,6 +208,7 @@ class PoolSnapshot(Struct, frozen=True):
     strict: bool = False
     stampede_guard_until: Time | None = None
     pods: PodsSnapshot | None = None
+    steer: tuple[EndpointSnapshot, ...] = ()
     drain_coverage: Annotated[str | None, Meta(description="Whether a drain covers pods.")] = None
     roll: Annotated[RollState | None, Meta(description="Null unless the fleet has an unfinished roll.")] = (
         None

@@ -249,6 +249,7 @@ class Pool:
             self.steering.snapshot,
             self.steering.flows.count_on,
             self._fleet.roll_state,
+            self.steering.endpoints(),
         )
 
     def _changed(self, part: str, inputs: object) -> bool:
