@@ -135,9 +135,13 @@ class UndrainChange:
         lifted, staying = self._lifted(draft.fleet), self.staying(draft.fleet)
         if staying and not lifted:
             return None
-        for key in lifted:
+        spoilt = draft.spoilt_keys(self.server)
+        if spoilt and self.holder is not None and not lifted:
+            raise Refused(f"the entry for {self.server} is spoilt, so its holder is unknown", "use --all")
+        keys = [*lifted, *spoilt] if self.holder is None else list(lifted)
+        for key in keys:
             del draft.entries[key]
-        is_change = (not staying and draft.lift_spoilt(self.server)) or bool(lifted)
+        is_change = bool(keys)
         # Even with nothing to lift, a new stamp has the nodes say afresh whether the server is good.
         order = UndrainOrder(draft.new_stamp(), str(self.server), by)
         if is_change:

@@ -67,10 +67,7 @@ class Draft:
         }
         self.entries[key] = json.dumps(given)
 
-    def lift_spoilt(self, server: object) -> bool:
+    def spoilt_keys(self, server: object) -> list[str]:
         """Nodes go on obeying an entry that an edit spoilt. Only its key still tells what it was for."""
         keys = self.entries.keys() - self.fleet.orders.drains.keys()
-        spoilt = [key for key in keys if _plain_key(server) in (key, key.rpartition(".")[0])]
-        for key in spoilt:
-            del self.entries[key]
-        return bool(spoilt)
+        return [key for key in keys if _plain_key(server) in (key, key.rpartition(".")[0])]

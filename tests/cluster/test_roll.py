@@ -173,12 +173,17 @@ def test_a_roll_that_the_budget_stops_before_its_command_leaves_the_server_in_us
     client.ask("/readyz")
     roll = plane.roll(first, "--timeout=1h", "--over=0", "--selector=worker")
     roll.says("Draining")
+    script = plane.fleet.begin("drain", first, "--timeout=1h", "--over=0", "--wait", "--selector=worker")
+    assert any("Ordered in" in line for line in script.stderr)
     second.process.send_signal(signal.SIGSTOP)
     try:
         for each in plane.nodes:
             each.wait(lambda n=each: plane.fleet.report_of(n.name).server(str(second)).failing, timeout=60)
         client.close()
         assert f"{second} (failing)" in roll.ends(1)["stopped"] and roll.calls == []
+        # A script that was waiting for its own drain must not go on to stop the server either.
+        assert f"do not stop {first} now" in script.communicate(timeout=60)[1] and script.returncode == 1
+        assert plane.fleet.run("undrain", first).returncode == 0
         status = plane.fleet.status()
     finally:
         second.process.send_signal(signal.SIGCONT)

@@ -76,8 +76,10 @@ def test_lifting_all_drains_says_whose_they_were(desk):
     assert holders(desk) == ["other"]
 
 
-def test_a_spoilt_entry_is_lifted_by_its_key():
+def test_a_spoilt_entry_may_be_anyones_and_is_lifted_by_its_key():
     desk = Desk({"10.0.0.1_6443": "{oops", "10.0.0.1_64430": "{oops"})
+    with pytest.raises(Refused, match="use --all"):
+        desk.give(UndrainChange(SERVER, "ben"))
     desk.give(UndrainChange(SERVER))
     assert list(desk.document["data"]) == ["10.0.0.1_64430"]
 

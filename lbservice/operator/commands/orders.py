@@ -19,10 +19,11 @@ from lbservice.operator.changes import (
 from lbservice.operator.commands.access import command_line, operator_name, reading
 from lbservice.operator.commands.waiting import Waited, wait_for_nodes
 from lbservice.operator.giving import Given, Objected, edit, enter, unless_objected
-from lbservice.operator.guards import OverBudget
+from lbservice.operator.guards import OverBudget, Review, check_budget
+from lbservice.operator.nodes import Fleet
 from lbservice.operator.progress import named
 from lbservice.operator.reader import FleetReader
-from lbservice.operator.servers import find_server
+from lbservice.operator.servers import find_server, unavailable
 from lbservice.operator.summary import left_to_the_server, pods_coverage
 from lbservice.terminal.exits import WaitedTooLong
 from lbservice.terminal.output import finish, note
@@ -42,10 +43,21 @@ def drain(arguments: Namespace) -> int:
         line = f"{server} is drained fleet-wide; closings end within {exact_span(left)}"
         if arguments.wait:
             lift = command_line(arguments, "undrain", str(server), f"--holder={change.holder}")
-            line = drained_line(
-                server, _wait(reader, given, arguments, f"The drain stays. To lift it: {lift}")
-            )
+            it_stays = f"The drain stays. To lift it: {lift}"
+            line = drained_line(server, _wait(reader, given, arguments, it_stays))
+            if problem := _budget_spent_meanwhile(reader.fleet(), change):
+                raise Refused(f"do not stop {server} now, since {problem} ({reader.client})\n{it_stays}")
         return finish(arguments, given.entries, f"{line} ({reader.client})")
+
+
+def _budget_spent_meanwhile(fleet: Fleet, change: DrainChange) -> str:
+    """A script stops the server once the wait succeeds, and another may have failed during the wait."""
+    found = Review("")
+    try:
+        check_budget(fleet, str(change.server), change.max_unavailable, unavailable(fleet), found)
+    except OverBudget as refusal:
+        return str(refusal)
+    return "" if change.forced else "; ".join(found.objections)
 
 
 def drained_line(server: Address, waited: Waited) -> str:

@@ -188,8 +188,9 @@ class RollRun:
         if result.exit_code:
             raise Refused(f"the command {how_it_ended(result.exit_code)} for {server}")
         self._advance(step=RollStep.UNDRAIN)
-        # The API may be away while the host restarts. The next beat then stores the step.
-        with suppress(Unavailable):
+        # The API may be away while the host restarts, or forbid everything as it starts. The next beat then
+        # stores the step.
+        with suppress(UserError):
             self._record.write(lambda draft: None)
 
     def _soak(self, server: str, baseline: Baseline) -> str:

@@ -8,8 +8,10 @@ import socket
 import ssl
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from typing import Any
 
 from lbservice.base.address import as_ip, parse_address
+from lbservice.base.errors import Unavailable
 from lbservice.operator.client import ApiClient, ApiRefused
 from lbservice.operator.mirror import Mirror
 from lbservice.operator.objects import NODES, SYSTEM_PODS, NodeObject, read_node, read_pod
@@ -60,11 +62,9 @@ class Hosts:
         self._client = client
         self._warn = warn
         self._nodes = Mirror(client, NODES, {}, read_node)
-        self._has_warned = False
+        self._forbidden: set[str] = set()
         self._had_etcd: set[str] = set()
-        # Credentials that may not read the Nodes have been warned of already.
-        with suppress(ApiRefused):
-            self._nodes.load()
+        if self._load(self._nodes, "Nodes"):
             self._nodes.follow()
 
     def node_of(self, server: str) -> NodeObject | None:
@@ -111,16 +111,20 @@ class Hosts:
         if node is None:
             return {}
         pods = Mirror(self._client, SYSTEM_PODS, {"fieldSelector": f"spec.nodeName={node.name}"}, read_pod)
-        try:
-            pods.load()
-        except ApiRefused as error:
-            if error.status != 403:
-                raise
-            if not self._has_warned:
-                self._warn(
-                    f"cannot see the control plane's pods; apply deploy/fleet-rbac.yaml again. {error}"
-                )
-                self._has_warned = True
+        self._load(pods, "pods")
         # Of two pods of one component, a Ready one comes last, and so counts.
         ordered = sorted((pods.items or {}).values(), key=lambda pod: pod.ready)
         return {f"{_POD}{pod.component}": pod.ready for pod in ordered if pod.is_control_plane}
+
+    def _load(self, mirror: Mirror[Any], what: str) -> bool:
+        """Whether these credentials may read it. If not, the roll warns once and goes on without it."""
+        try:
+            mirror.load()
+        except ApiRefused as error:
+            if error.status != 403:
+                raise Unavailable(f"cannot read the {what}: {error}") from None
+            if what not in self._forbidden:
+                self._forbidden.add(what)
+                self._warn(f"cannot wait for the hosts' {what}; apply deploy/fleet-rbac.yaml again. {error}")
+            return False
+        return True
