@@ -44,15 +44,6 @@ def _same(given: str, wanted: str | None) -> bool:
     return wanted is not None and hmac.compare_digest(_digest(given), _digest(wanted))
 
 
-def _actor_of(request: Request) -> str:
-    """curl and our command send UTF-8. Python's HTTP clients send Latin-1, which the first release read."""
-    name = request.getHeader(b"X-Actor") or b""
-    try:
-        return name.decode().strip()
-    except UnicodeDecodeError:
-        return name.decode("latin-1").strip()
-
-
 class Tickets(Generic[T]):
     """Random secrets that expire. They are looked up by digest, so that timing tells nothing about them."""
 
@@ -87,14 +78,18 @@ class Session:
 
 
 class AccessControl:
+    """With ``is_private``, reading needs a login even on loopback."""
+
     def __init__(
         self,
         clock: Clock,
         current: Callable[[], tuple[AdminSettings, AdminSecrets]],
         own_token: str | None,
         instance: str,
+        is_private: bool = False,
     ) -> None:
         self._current = current
+        self._is_private = is_private
         self._own_token = own_token or secrets.token_urlsafe(32)
         self._sessions: Tickets[Session] = Tickets(clock, SESSION_LIFE)
         self._links: Tickets[bytes] = Tickets(clock, LINK_LIFE)
@@ -143,7 +138,7 @@ class AccessControl:
         return session if token and session.token_digest == _digest(token) else None
 
     def require_reader(self, request: Request) -> None:
-        if is_loopback(self._settings.listen.host) and not self.public_url:
+        if is_loopback(self._settings.listen.host) and not (self.public_url or self._is_private):
             return
         token = self._bearer(request)
         if not (
@@ -157,7 +152,7 @@ class AccessControl:
         token, session = self._bearer(request), self.session(request)
         peer = getattr(request.getClientAddress(), "host", "?")
         if _same(token, self._token):
-            user = printable(_actor_of(request), 64)
+            user = printable((request.getHeader(b"X-Actor") or b"").decode(errors="replace").strip(), 64)
             return f"{user} (token from {peer})" if user else f"token from {peer}"
         if _same(token, self._current()[1].read_token) or (not token and session and not session.may_change):
             raise Denied("that token may only read; changes need the admin token")
@@ -181,7 +176,7 @@ class AccessControl:
     def log_in(self, request: Request, token: str) -> None:
         may_change = _same(token, self._token)
         if not may_change and not _same(token, self._current()[1].read_token):
-            raise NeedsToken("that is not this node's token")
+            raise NeedsToken("that is not this site's token")
         session = Session(secrets.token_urlsafe(32), _digest(token), may_change)
         self._set_cookie(request, self._sessions.issue(session), SESSION_LIFE)
 

@@ -15,6 +15,7 @@ from lbservice.base.text import quoted
 from lbservice.base.workers import Workers
 from lbservice.config import values
 from lbservice.config.fields import Fields
+from lbservice.fleet.orders import DrainOrder
 from lbservice.operator import progress, summary
 from lbservice.operator import servers as server_words
 from lbservice.operator.changes import (
@@ -81,6 +82,7 @@ class FleetPages:
         context |= {"all_servers": servers, "condition": summary.condition(fleet, servers)}
         # "As of" must stand still while nothing new is heard.
         context |= {"now": fleet.contact if fleet.outdated else fleet.now, "client": self._reader.client}
+        context["operator"] = self._operator
         words = {"summary": summary, "progress": progress, "server_words": server_words}
         return await self._frame.page(request, template, fleet=fleet, **words, **context)
 
@@ -106,6 +108,11 @@ class FleetPages:
             all_servers=servers,
             overall=progress_of(fleet, *orders),
             orders=[(order, progress_of(fleet, order)) for order in orders],
+            drain_states={
+                str(order.server): summary.drain_state(fleet, order, servers)
+                for order in orders
+                if isinstance(order, DrainOrder)
+            },
             servers=columns,
             other_servers=sum(not server.only_node for server in servers) - len(columns),
             zones=picture(fleet, columns),
@@ -178,7 +185,7 @@ class FleetPages:
         except (BadInput, NotFound, Refused) as refusal:
             obstacle = _in_the_forms_words(refusal)
         context: dict[str, Any] = {"form": form, "review": found, "obstacle": obstacle, "error": error}
-        context |= {"usual": USUAL_TIMEOUT, "operator": self._operator}
+        context["usual"] = USUAL_TIMEOUT
         return await self._page(
             request, "fleet_confirm.html", fleet, action=action, address=address, **context
         )

@@ -25,7 +25,9 @@ class FleetSite:
         self.url = f"http://{address}"
         self.token = secrets.token_urlsafe(32)
         settings = AdminSettings(listen=address), AdminSecrets(self.token, None, None)
-        access = self._access = AccessControl(reactor, lambda: settings, self.token, f"fleet {self.url}")
+        # Other users of this machine can reach loopback, and must not see what the kubeconfig fetches.
+        access = AccessControl(reactor, lambda: settings, self.token, f"fleet {self.url}", is_private=True)
+        self._access = access
         name = reader.client.context.name
         frame = Frame(reactor, WallClock(reactor), name, access, Renderer(fleet=True), _LOGIN_HINT)
         pages = FleetPages(reader, Workers(reactor, "orders", 1), access, frame, operator)

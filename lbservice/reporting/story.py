@@ -1,6 +1,6 @@
 """Tells an incident in a few sentences that can be pasted into a post-mortem. It says only what was seen."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 
 from lbservice.base.outcome import Outcome
@@ -35,6 +35,8 @@ _OF_PODS = {
     Kind.GAVE_UP: "given up",
 }
 _MOST_TOLD = 10
+# A drained server that is down for longer is overdue. The alert DrainedServerDown waits as long.
+_LONGEST_RESTART = 15 * 60.0
 # Two checks that are further apart than this give a window, and not a moment.
 _SHARP = 3.0
 
@@ -45,7 +47,8 @@ def tell(incident: Incident, now: float) -> IncidentSnapshot:
     outages = tuple(map(story.outage, sorted(incident.outages, key=lambda outage: outage.began)))
     cut_off = incident.cut_off + (max(now - incident.cut_since, 0) if incident.cut_since else 0)
     gave_up, watched = incident.total(Kind.GAVE_UP), incident.is_watched
-    sentences = ["Planned work."] * incident.planned + [outage.summary for outage in outages[:_MOST_TOLD]]
+    sentences = [_planned(outages, now)] if incident.planned else []
+    sentences += [outage.summary for outage in outages[:_MOST_TOLD]]
     sentences += [f"{sentence}." for sentence in story.the_rest()]
     return IncidentSnapshot(
         id=incident.first.id,
@@ -63,6 +66,12 @@ def tell(incident: Incident, now: float) -> IncidentSnapshot:
         planned=incident.planned,
         of_pods=PodCounts(*(incident.of_pods[kind] for kind in _OF_PODS)),
     )
+
+
+def _planned(outages: Iterable[OutageSnapshot], now: float) -> str:
+    if any(outage.ended is None and now - outage.began > _LONGEST_RESTART for outage in outages):
+        return f"A drained server has been down for more than {exact_span(_LONGEST_RESTART)}."
+    return "Planned work."
 
 
 def _time(moment: float | None) -> Time | None:

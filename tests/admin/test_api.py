@@ -131,8 +131,8 @@ def test_a_change_says_whether_it_changed_anything_and_who_made_it(service, pair
         assert answers == [True, False], path
 
     reason = "10\u00a0min \U0001f469\u200d\U0001f4bb"
-    for name, encoding in (("José Müller", "utf-8"), ("Zoë", "latin-1")):
-        body, headers = {"reason": f"{name}: {reason}"}, {"X-Actor": name.encode(encoding)}
+    for name, sent in (("José Müller", "José Müller".encode()), ("Zo\ufffd", b"Zo\xeb")):
+        body, headers = {"reason": f"{name}: {reason}"}, {"X-Actor": sent}
         service.request("POST", f"/api/pools/api/{server}/drain", body, service.token, headers)
         (event, *_) = service.history(a, "drain")
         assert (event["actor"], event["reason"]) == (f"{name} (token from 127.0.0.1)", body["reason"])

@@ -12,6 +12,7 @@ from twisted.internet.threads import deferToThread
 from lbservice.base.address import parse_address
 from lbservice.fleet.orders import DrainOrder
 from lbservice.fleet.report import FailbackReport, IncidentFacts, IncidentReport, OutageReport, ServerReport
+from lbservice.operator.changes import DrainChange
 from lbservice.operator.nodes import Node
 from lbservice.operator.records import Logged, Records, Roll
 from tests.support.fleet import A, B, C, drained, failing, fleet_of, good, node
@@ -108,5 +109,61 @@ async def test_a_second_unavailable_server_needs_a_tick_that_holds_only_for_what
         assert again.status_code == 409 and " checked" not in again.text and len(desk.document["data"]) == 2
         assert client.post(path, data=fields(again)).status_code == 303
         assert desk.fleet().orders.drained == {A, B, C}
+
+    await deferToThread(visit)
+
+
+@pytest_twisted.ensureDeferred
+async def test_reading_needs_the_login(cleanup):
+    site, reader = staged_site(reactor)
+    cleanup.callback(site.stop)
+    reader.fleet = lambda: fleet_of(node("n", good(A), zone="secret-zone"))
+    client = cleanup.enter_context(httpx.Client(base_url=site.url, trust_env=False, timeout=30))
+    for path in (*PAGES, "/past"):
+        page = await deferToThread(client.get, path)
+        assert page.status_code == 401 and "Log in" in page.text and "secret-zone" not in page.text
+    await deferToThread(client.get, site.login_link())
+    assert "secret-zone" in (await deferToThread(client.get, "/nodes/n")).text
+
+
+def row_of(page, address):
+    return " ".join(re.search(rf'<tr id="server-{address}">.*?</tr>', page.text, re.DOTALL)[0].split())
+
+
+@pytest_twisted.ensureDeferred
+async def test_a_drained_servers_row_tells_how_far_the_drain_is_and_offers_another(browse):
+    theirs = DrainOrder(parse_address(A), holder="ben", forced=True)
+    (page,) = await browse(fleet_of(node("n", drained(A, "working", 2), good(B)), drains=[theirs]), "/")
+    row = row_of(page, A)
+    assert "Draining, with 1 node to go." in row and "Drained" not in row and ">forced<" in row
+    assert f"/servers/{A}/drain" in row and "Undrain" not in row
+
+    mine = DrainOrder(parse_address(A), holder="admin")
+    (page,) = await browse(fleet_of(node("n", drained(A, "done"), good(B)), drains=[mine]), "/")
+    row = row_of(page, A)
+    assert "Drained, and safe to restart." in row and "forced" not in row and "Undrain" in row
+
+
+@pytest_twisted.ensureDeferred
+@pytest.mark.parametrize(("holder", "needs_a_tick"), [("ben", True), ("admin", False)])
+async def test_lifting_anothers_drain_names_its_holder_and_needs_a_tick(cleanup, holder, needs_a_tick):
+    desk = Desk()
+    desk.give(DrainChange(parse_address(A), reason="disk swap", holder=holder), by=holder, force=True)
+    site, _ = staged_site(reactor, desk)
+    cleanup.callback(site.stop)
+    client = cleanup.enter_context(httpx.Client(base_url=site.url, trust_env=False, timeout=30))
+
+    def visit():
+        client.get(site.login_link())
+        (lift,) = re.findall(r'href="([^"]+)" aria-label="Lift', client.get("/").text)
+        page = client.get(lift)
+        form = dict(re.findall(r'name="(csrf|force|holder)" value="([^"]+)"', page.text))
+        assert ("force" in form) == ("lifts the drain held by ben (disk swap)" in page.text) == needs_a_tick
+        if needs_a_tick:
+            assert client.post(lift, data=form | {"force": ""}).status_code == 409
+            assert desk.fleet().orders.drained == {A}
+        assert client.post(lift, data=form).status_code == 303 and not desk.fleet().orders.drained
+        last = desk.fleet().records.history[-1]
+        assert (last.by, last.detail) == ("admin", f"lifted {holder}")
 
     await deferToThread(visit)

@@ -155,6 +155,8 @@ def test_a_drained_servers_outage_is_planned_and_is_not_news():
     planned, news = digest.incidents(NOON, 9)
     assert planned.planned and planned.summary.startswith("Planned work. b, which was drained, stopped")
     assert digest.news(NOON) == news and not news.planned
+    overdue = digest.incidents(NOON + 1000, 9)[0].summary
+    assert overdue.startswith("A drained server has been down for more than 15 min. b, which was drained")
     digest.add(fell(61, "c"))
     assert [outage.planned for outage in digest.news(NOON).outages] == [True, False]
 

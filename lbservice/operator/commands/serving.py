@@ -27,7 +27,7 @@ def serve(arguments: Namespace) -> int:
         site = FleetSite(loop, reader, sock, operator_name())
         reader.follow()
         say(f"The fleet in {reader.client}: {site.url}/")
-        say(f"To make changes, log in once with {site.login_link()}")
+        say(f"Log in once with {site.login_link()}")
         say(f"or at any time with the token {site.token}")
         loop.addSystemEventTrigger("before", "shutdown", site.stop)
         loop.run()
