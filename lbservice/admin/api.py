@@ -8,9 +8,8 @@ from klein import Klein
 from msgspec.structs import asdict, replace
 from twisted.python.failure import Failure
 
-from lbservice.admin import bodies, documents
+from lbservice.admin import documents
 from lbservice.admin.access import AccessControl
-from lbservice.admin.bodies import read_json
 from lbservice.admin.documents import answer
 from lbservice.admin.openapi import MAX_PAGE, describe_api
 from lbservice.admin.requests import (
@@ -31,14 +30,16 @@ from lbservice.reporting.digest import Digest
 from lbservice.reporting.previews import ReloadPreview
 from lbservice.reporting.reader import PoolReader, ServiceReader
 from lbservice.reporting.snapshot import PoolSnapshot
+from lbservice.service.bodies import read_json
 from lbservice.service.control import Control
+from lbservice.service.operations import POOL_PATH, ROUTES, SERVER_PATH, Operation
 from lbservice.store.history import History
 from lbservice.store.query import Query
 
-_POOL = "/api/pools/<name>"
-_SERVER = f"{_POOL}/servers/<address>"
+_PLACEHOLDERS = {"pool": "<name>", "address": "<address>"}
+_POOL, _SERVER = POOL_PATH.format(**_PLACEHOLDERS), SERVER_PATH.format(**_PLACEHOLDERS)
 _DIGEST_PATIENCE = 5.0
-_GET, _POST, _PUT = ["GET"], ["POST"], ["PUT"]
+_GET, _POST = ["GET"], ["POST"]
 
 
 def _paging(request: Request, pool: PoolReader, server: Address | None, *more_keys: str) -> Query:
@@ -80,14 +81,6 @@ class Api:
     def _documents(self) -> list[PoolSnapshot]:
         return [self._document(pool) for pool in self._service.pools()]
 
-    def _answer_change(
-        self, request: Request, changed: bool, pool: PoolReader, server: Address | None = None
-    ) -> bytes:
-        if server is None:
-            return answer(request, documents.ChangedPool(**asdict(self._document(pool)), changed=changed))
-        fields = asdict(pool.server(server, may_be_gone=True))
-        return answer(request, documents.ChangedServer(**fields, changed=changed))
-
     @app.route("/api/pools", methods=_GET)
     def pools(self, request: Request) -> bytes:
         self._access.require_reader(request)
@@ -120,98 +113,35 @@ class Api:
         page = found[: query.limit]
         return answer(request, documents.Incidents(page, page[-1].id if len(found) > len(page) else None))
 
-    @app.route(f"{_POOL}/servers", methods=_PUT)
-    async def set_servers(self, request: Request, name: str) -> bytes:
+    def _operation(
+        self, request: Request, kind: type[Operation[Any]], name: str, address: str | None
+    ) -> Operation[Any]:
+        control, server = self._control(name), parse_address(address) if address else None
+        return kind(control, server, read_json(kind.body_type, request.body))
+
+    # These two serve every operation. Their routes are added below the class.
+
+    async def perform(
+        self, request: Request, kind: type[Operation[Any]], name: str, address: str | None = None
+    ) -> bytes:
         actor, pool = self._actor(request), self._service.pool(name)
-        servers = read_json(bodies.ServersBody, request.body).servers
-        changed = await shielded(self._control(name).set_servers(lambda _: servers, actor))
-        return self._answer_change(request, changed, pool)
+        operation = self._operation(request, kind, name, address)
+        changed = (await shielded(operation.perform(actor))).changed
+        if operation.address is None:
+            return answer(request, documents.ChangedPool(**asdict(self._document(pool)), changed=changed))
+        fields = asdict(pool.server(operation.address, may_be_gone=True))
+        return answer(request, documents.ChangedServer(**fields, changed=changed))
 
-    @app.route(f"{_POOL}/default", methods=_PUT)
-    async def set_default(self, request: Request, name: str) -> bytes:
-        actor, pool = self._actor(request), self._service.pool(name)
-        default = read_json(bodies.DefaultBody, request.body).address
-        return self._answer_change(
-            request, await shielded(self._control(name).set_default(default, actor)), pool
-        )
-
-    @app.route(f"{_POOL}/failback", methods=_POST)
-    @app.route(f"{_SERVER}/failback", methods=_POST)
-    def failback(self, request: Request, name: str, address: str | None = None) -> bytes:
-        actor, pool = self._actor(request), self._service.pool(name)
-        target = parse_address(address) if address else None
-        done = self._control(name).failback(target, read_json(bodies.FailbackBody, request.body).over, actor)
-        return self._answer_change(request, done.changed, pool, target)
-
-    @app.route(f"{_SERVER}/drain", methods=_POST)
-    async def drain(self, request: Request, name: str, address: str) -> bytes:
-        actor, pool, server = self._actor(request), self._service.pool(name), parse_address(address)
-        body = read_json(bodies.DrainBody, request.body)
-        changed = await shielded(self._control(name).drain(server, body, actor))
-        return self._answer_change(request, changed, pool, server)
-
-    @app.route(f"{_SERVER}/undrain", methods=_POST)
-    async def undrain(self, request: Request, name: str, address: str) -> bytes:
-        actor, pool, server = self._actor(request), self._service.pool(name), parse_address(address)
-        read_json(bodies.Nothing, request.body)
-        changed = await shielded(self._control(name).undrain(server, actor))
-        return self._answer_change(request, changed, pool, server)
-
-    # Previews have routes of their own, so that an older service cannot take one for the change itself.
-
-    def _control_to_preview(self, request: Request, name: str) -> Control:
+    async def preview(
+        self, request: Request, kind: type[Operation[Any]], name: str, address: str | None = None
+    ) -> bytes:
         self._actor(request)
-        return self._control(name)
-
-    @app.route(f"{_POOL}/list/preview", methods=_POST)
-    async def preview_servers(self, request: Request, name: str) -> bytes:
-        control = self._control_to_preview(request, name)
-        servers = read_json(bodies.ServersBody, request.body).servers
-        return answer(request, await control.preview_servers(lambda _: servers))
-
-    @app.route(f"{_POOL}/default/preview", methods=_POST)
-    async def preview_default(self, request: Request, name: str) -> bytes:
-        control = self._control_to_preview(request, name)
-        return answer(
-            request, await control.preview_default(read_json(bodies.DefaultBody, request.body).address)
-        )
-
-    @app.route(f"{_POOL}/failback/preview", methods=_POST)
-    @app.route(f"{_SERVER}/failback/preview", methods=_POST)
-    async def preview_failback(self, request: Request, name: str, address: str | None = None) -> bytes:
-        control, target = self._control_to_preview(request, name), parse_address(address) if address else None
-        return answer(
-            request, await control.preview_failback(target, read_json(bodies.FailbackBody, request.body).over)
-        )
-
-    @app.route(f"{_SERVER}/drain/preview", methods=_POST)
-    async def preview_drain(self, request: Request, name: str, address: str) -> bytes:
-        control, server = self._control_to_preview(request, name), parse_address(address)
-        return answer(request, await control.preview_drain(server, read_json(bodies.DrainBody, request.body)))
-
-    @app.route(f"{_SERVER}/undrain/preview", methods=_POST)
-    async def preview_undrain(self, request: Request, name: str, address: str) -> bytes:
-        control, server = self._control_to_preview(request, name), parse_address(address)
-        read_json(bodies.Nothing, request.body)
-        return answer(request, await control.preview_undrain(server))
-
-    @app.route(f"{_SERVER}/forget/preview", methods=_POST)
-    async def preview_forget(self, request: Request, name: str, address: str) -> bytes:
-        control, server = self._control_to_preview(request, name), parse_address(address)
-        read_json(bodies.Nothing, request.body)
-        return answer(request, await control.preview_forget(server))
+        return answer(request, await self._operation(request, kind, name, address).preview())
 
     @app.route("/api/reload/preview", methods=_POST)
     async def preview_reload(self, request: Request) -> bytes:
         self._actor(request)
         return answer(request, await self._preview_reload())
-
-    @app.route(f"{_SERVER}/forget", methods=_POST)
-    async def forget(self, request: Request, name: str, address: str) -> bytes:
-        actor, pool, server = self._actor(request), self._service.pool(name), parse_address(address)
-        read_json(bodies.Nothing, request.body)
-        changed = await shielded(self._control(name).forget(server, actor))
-        return self._answer_change(request, changed, pool, server)
 
     @app.route("/api/reload", methods=_POST)
     async def reload(self, request: Request) -> bytes:
@@ -241,3 +171,12 @@ class Api:
     def openapi(self, request: Request) -> bytes:
         self._access.require_reader(request)
         return answer(request, describe_api(self._access.prefix))
+
+
+for _kind, _parent in ROUTES:
+    for _handler, _method, _path in (
+        (Api.perform, _kind.method, f"{_parent}/{_kind.name}"),
+        (Api.preview, "POST", _kind.preview_path(_parent)),
+    ):
+        _rule = _path.format(**_PLACEHOLDERS)
+        Api.app.route(_rule, methods=[_method], endpoint=_rule, defaults={"kind": _kind})(_handler)

@@ -7,10 +7,12 @@ from typing import Any
 
 import msgspec
 
-from lbservice.admin import bodies, documents
+from lbservice.admin import documents
 from lbservice.reporting.build import VERSION
 from lbservice.reporting.previews import Preview, ReloadPreview
 from lbservice.reporting.snapshot import PoolSnapshot, ServerSnapshot
+from lbservice.service import bodies
+from lbservice.service.operations import POOL_PATH, ROUTES, SERVER_PATH
 from lbservice.store.records import KINDS
 
 Schema = dict[str, Any]
@@ -58,9 +60,9 @@ class _Operations:
             responses[str(status)] = {"description": _ERRORS[status], "content": self.json(documents.Error)}
         return {"summary": summary, "responses": responses, "parameters": takes}
 
-    def change(self, summary: str, answer: type, body: type[msgspec.Struct] | None = None) -> Schema:
+    def change(self, summary: str, answer: type, body: type[msgspec.Struct] = bodies.Nothing) -> Schema:
         operation: Schema = self.read(summary, answer, *_ERRORS) | {"security": [{"token": []}]}
-        if body:
+        if body is not bodies.Nothing:
             required = any(field.required for field in msgspec.structs.fields(body))
             content = self.json(body)
             schema = content["application/json"]["schema"]
@@ -72,8 +74,7 @@ class _Operations:
 
 def _paths(operations: _Operations) -> dict[str, Schema]:
     read, change = operations.read, operations.change
-    pool = "/api/pools/{pool}"
-    server = pool + "/servers/{address}"
+    pool, server = POOL_PATH, SERVER_PATH
     limit = {
         "type": "integer",
         "minimum": 1,
@@ -86,33 +87,23 @@ def _paths(operations: _Operations) -> dict[str, Schema]:
     events = [*paging, _parameter("kind", "query", {"enum": list(KINDS)})]
     resume = [_parameter("Last-Event-ID", "header", _EVENT_ID)]
     text, stream = {"text/plain": {"schema": _TEXT}}, {"text/event-stream": {"schema": _TEXT}}
-    a_pool, a_server = documents.ChangedPool, documents.ChangedServer
-
-    def preview(body: type[msgspec.Struct] | None = None, answer: type = Preview) -> Schema:
-        return {"post": change("Rehearse the change, and change nothing.", answer, body)}
+    rehearse = "Rehearse the change, and change nothing."
+    changes = {}
+    for kind, parent in ROUTES:
+        answer = documents.ChangedPool if parent == pool else documents.ChangedServer
+        described = change(kind.offered[parent], answer, kind.body_type)
+        changes[f"{parent}/{kind.name}"] = {kind.method.lower(): described}
+        changes[kind.preview_path(parent)] = {"post": change(rehearse, Preview, kind.body_type)}
 
     return {
         "/api/pools": {"get": read("Every pool.", documents.Pools)},
         pool: {"get": read("One pool.", PoolSnapshot, 400, 404)},
         f"{pool}/history": {"get": read("Newest first.", documents.History, 400, 404, 503, takes=events)},
         f"{pool}/incidents": {"get": read("Newest first.", documents.Incidents, 400, 404, 503, takes=paging)},
-        f"{pool}/servers": {"put": change("Replace the list.", a_pool, bodies.ServersBody)},
-        f"{pool}/default": {"put": change("Set the default.", a_pool, bodies.DefaultBody)},
-        f"{pool}/failback": {"post": change("Move all to the best server.", a_pool, bodies.FailbackBody)},
         server: {"get": read("One server.", ServerSnapshot, 400, 404)},
         f"{server}/history": {"get": read("Newest first.", documents.History, 400, 404, 503, takes=events)},
-        f"{server}/drain": {"post": change("Take it out of use.", a_server, bodies.DrainBody)},
-        f"{server}/undrain": {"post": change("Lift its drain.", a_server)},
-        f"{server}/forget": {"post": change("Stop counting a dropped server as missing.", a_server)},
-        f"{server}/failback": {"post": change("Move all to this server.", a_server, bodies.FailbackBody)},
-        f"{pool}/list/preview": preview(bodies.ServersBody),
-        f"{pool}/default/preview": preview(bodies.DefaultBody),
-        f"{pool}/failback/preview": preview(bodies.FailbackBody),
-        f"{server}/drain/preview": preview(bodies.DrainBody),
-        f"{server}/undrain/preview": preview(),
-        f"{server}/forget/preview": preview(),
-        f"{server}/failback/preview": preview(bodies.FailbackBody),
-        "/api/reload/preview": preview(answer=ReloadPreview),
+        **changes,
+        "/api/reload/preview": {"post": change(rehearse, ReloadPreview)},
         "/api/reload": {"post": change("Read the file again.", documents.ChangedPools)},
         "/api/login-link": {"post": change("A link that logs a browser in, once.", documents.LoginLink)},
         "/api/events": {"get": read("Each data line is an Event.", stream, 400, 503, takes=resume)},

@@ -10,7 +10,7 @@ from klein import Klein
 from twisted.python.failure import Failure
 
 from lbservice.admin.access import AccessControl, NeedsToken, StaleForm, Tickets
-from lbservice.admin.actions import LABELS, Action, Notice
+from lbservice.admin.actions import LABELS, Action
 from lbservice.admin.frame import Frame, own_path, redirect
 from lbservice.admin.repeats import Repeats
 from lbservice.admin.requests import form_of, query_of, set_error_status, shielded
@@ -20,6 +20,7 @@ from lbservice.base.address import parse_address
 from lbservice.base.errors import BadInput, Refused, Unavailable
 from lbservice.reporting.reader import ServiceReader
 from lbservice.service.control import Control
+from lbservice.service.operations import Result
 
 _SERVER = "/pools/<name>/servers/<address>"
 # A notice tells of one moment, so it goes before it can contradict the page around it.
@@ -37,8 +38,8 @@ class Pages:
     _frame: Frame
 
     def __post_init__(self) -> None:
-        self._notices: Tickets[Notice] = Tickets(self._service.clock, _NOTICE_LIFE)
-        self._repeats: Repeats[Notice] = Repeats(self._service.clock)
+        self._notices: Tickets[Result] = Tickets(self._service.clock, _NOTICE_LIFE)
+        self._repeats: Repeats[Result] = Repeats(self._service.clock)
 
     @app.handle_errors(Exception)
     async def error(self, request: Request, failure: Failure) -> bytes:
@@ -49,7 +50,7 @@ class Pages:
         calm = all(pool.has_good_server for pool in self._service.pools())
         tone = "ok" if notice and notice.changed and calm else ""
         return await self._frame.page(
-            request, template, notice=notice and notice.text, notice_tone=tone, **context
+            request, template, notice=notice and notice.sentence, notice_tone=tone, **context
         )
 
     @app.route("/", methods=["GET"])

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -13,6 +14,7 @@ from lbservice.base.errors import BadInput, NotFound, Refused
 from lbservice.base.text import exact_span, plural, quoted, span
 from lbservice.cli.client import Client
 from lbservice.config import values
+from lbservice.service import operations
 from lbservice.terminal.arguments import duration, typed
 from lbservice.terminal.exits import Exit, Unreachable, WaitedTooLong
 from lbservice.terminal.output import finish, note, say, table
@@ -61,16 +63,31 @@ def _pool_path(client: Client, arguments: Namespace) -> str:
     return f"/api/pools/{only_pool(get_pools(client, arguments))['name']}"
 
 
-def _finish_change(arguments: Namespace, answer: Any, line: str) -> int:
-    return finish(arguments, answer, line + " (nothing changed)" * (answer.get("changed") is False))
-
-
 def _dry_run_flag(parser: ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="say what it would do, and change nothing")
 
 
+def _change(
+    client: Client,
+    arguments: Namespace,
+    kind: type[operations.Operation[Any]],
+    parent: str,
+    tell: Callable[[Any], str],
+) -> int:
+    """Rehearses or makes the change. Its body's fields are the flags of the same names.
+
+    ``tell`` gives the line to print for the service's answer. It may first wait, and bring that up to date.
+    """
+    body = {key: getattr(arguments, key) for key in kind.body_type.__struct_fields__}
+    if arguments.dry_run:
+        return _rehearse(client, arguments, kind.preview_path(parent), body)
+    answer = client.call(kind.method, f"{parent}/{kind.name}", body)
+    line = tell(answer)
+    return finish(arguments, answer, line if answer["changed"] else f"{line} (nothing changed)")
+
+
 def _rehearse(client: Client, arguments: Namespace, path: str, body: object = None) -> int:
-    preview = client.call("POST", f"{path}/preview", body)
+    preview = client.call("POST", path, body)
     if caution := preview.get("caution"):
         note(f"warning: {caution}")
     return finish(arguments, preview, f"Dry run, so nothing was changed. {preview['summary']}")
@@ -145,8 +162,8 @@ def _on_interrupt(what_stays: str) -> Iterator[None]:
 
 def _wait(
     client: Client, path: str, server: Any, limit: float, remaining: Callable[[Any], str | None]
-) -> Any:
-    """Polls until ``remaining`` has nothing to say. A restart of the service does not end the wait."""
+) -> None:
+    """Keeps ``server`` up to date until ``remaining`` has nothing to say, even through a restart."""
     deadline, shown = time.monotonic() + limit, None
     progress = remaining(server)
     while progress is not None:
@@ -165,7 +182,6 @@ def _wait(
         # Merged, so that "changed" from the change's own answer is kept.
         server |= next((other for other in pool["servers"] if other["address"] == server["address"]), gone)
         progress = remaining(server)
-    return server
 
 
 def _wait_flags(parser: ArgumentParser, goal: str) -> None:
@@ -192,25 +208,23 @@ def drain(arguments: Namespace) -> int:
         count = server["connections"]
         return f"{server['address']} still has {plural(count, 'connection')}" if count else None
 
+    def tell(server: Any) -> str:
+        if arguments.wait:
+            left = max(_seconds_until(server["drain"]["deadline"]), 0)
+            limit = left + _DRAIN_MARGIN if arguments.wait_timeout is None else arguments.wait_timeout
+            with _on_interrupt("The drain stays"):
+                _wait(client, path, server, limit, remaining)
+        if server["drain"]["set_aside"]:
+            return f"The drain of {server['address']} is set aside until another server works"
+        count = server["connections"]
+        outlook = f"; {plural(count, 'connection')} will be {server['fate']}" if count else " and empty"
+        return f"{server['address']} is drained{outlook}"
+
     client = Client.from_flags(arguments)
     path = server_path(client, arguments)
-    body = {key: getattr(arguments, key) for key in ("timeout", "over", "reason", "force")}
     if coverage := client.call("GET", path.partition("/servers/")[0])["drain_coverage"]:
         note(coverage)
-    if arguments.dry_run:
-        return _rehearse(client, arguments, f"{path}/drain", body)
-    server = client.call("POST", f"{path}/drain", body)
-    left = max(_seconds_until(server["drain"]["deadline"]), 0)
-    if arguments.wait:
-        limit = left + _DRAIN_MARGIN if arguments.wait_timeout is None else arguments.wait_timeout
-        with _on_interrupt("The drain stays"):
-            server = _wait(client, path, server, limit, remaining)
-    if server["drain"]["set_aside"]:
-        told = f"{server['address']} is marked, but its drain is set aside until another server works"
-        return _finish_change(arguments, server, told)
-    count = server["connections"]
-    outlook = f"; {plural(count, 'connection')} will be {server['fate']}" if count else " and empty"
-    return _finish_change(arguments, server, f"{server['address']} is drained{outlook}")
+    return _change(client, arguments, operations.Drain, path, tell)
 
 
 def undrain_flags(parser: ArgumentParser) -> None:
@@ -218,7 +232,7 @@ def undrain_flags(parser: ArgumentParser) -> None:
 
 
 def undrain(arguments: Namespace) -> int:
-    def remaining(server: Any) -> str | None:
+    def remaining(earlier_check: Any, server: Any) -> str | None:
         check = server["last_check"]
         condition = "still drained" if server["drain"] else server["state"] or "not in the pool"
         cause = f" ({check['detail']})" if check and not check["ok"] else ""
@@ -228,18 +242,17 @@ def undrain(arguments: Namespace) -> int:
         is_proven = check and check["ok"] and check != earlier_check
         return None if is_proven else f"{server['address']} has passed no check since the undrain{cause}"
 
+    def tell(server: Any) -> str:
+        if arguments.wait:
+            limit = WAIT_FOR_GOOD if arguments.wait_timeout is None else arguments.wait_timeout
+            with _on_interrupt("The drain stays lifted"):
+                _wait(client, path, server, limit, partial(remaining, server["last_check"]))
+        condition = "still drained fleet-wide" if server["drain"] else server["state"] or "not in the pool"
+        return f"{server['address']} is undrained here, and {condition}"
+
     client = Client.from_flags(arguments)
     path = server_path(client, arguments)
-    if arguments.dry_run:
-        return _rehearse(client, arguments, f"{path}/undrain")
-    server = client.call("POST", f"{path}/undrain")
-    earlier_check = server["last_check"]
-    if arguments.wait:
-        limit = WAIT_FOR_GOOD if arguments.wait_timeout is None else arguments.wait_timeout
-        with _on_interrupt("The drain stays lifted"):
-            server = _wait(client, path, server, limit, remaining)
-    condition = "still drained fleet-wide" if server["drain"] else server["state"] or "not in the pool"
-    return _finish_change(arguments, server, f"{server['address']} is undrained here, and {condition}")
+    return _change(client, arguments, operations.Undrain, path, tell)
 
 
 def forget_flags(parser: ArgumentParser) -> None:
@@ -249,11 +262,8 @@ def forget_flags(parser: ArgumentParser) -> None:
 
 def forget(arguments: Namespace) -> int:
     client = Client.from_flags(arguments)
-    path = f"{server_path(client, arguments)}/forget"
-    if arguments.dry_run:
-        return _rehearse(client, arguments, path)
-    server = client.call("POST", path)
-    return _finish_change(arguments, server, f"{server['address']} is forgotten")
+    path = server_path(client, arguments)
+    return _change(client, arguments, operations.Forget, path, lambda gone: f"{gone['address']} is forgotten")
 
 
 def failback_flags(parser: ArgumentParser) -> None:
@@ -263,20 +273,17 @@ def failback_flags(parser: ArgumentParser) -> None:
 
 
 def failback(arguments: Namespace) -> int:
+    def tell(answer: Any) -> str:
+        if answer.get("policy") == "spread":
+            return "Levelling the good servers"
+        target = answer.get("address") or answer["next"]["address"]
+        if arguments.over:
+            return f"Failing back to {target} over {exact_span(arguments.over)}"
+        return f"Failed back to {target}"
+
     client = Client.from_flags(arguments)
     path = server_path(client, arguments) if arguments.server else _pool_path(client, arguments)
-    if arguments.dry_run:
-        return _rehearse(client, arguments, f"{path}/failback", {"over": arguments.over})
-    answer = client.call("POST", f"{path}/failback", {"over": arguments.over})
-    if answer.get("policy") == "spread":
-        return _finish_change(arguments, answer, "Levelling the good servers")
-    target = answer.get("address") or answer["next"]["address"]
-    line = (
-        f"Failing back to {target} over {exact_span(arguments.over)}"
-        if arguments.over
-        else f"Failed back to {target}"
-    )
-    return _finish_change(arguments, answer, line)
+    return _change(client, arguments, operations.Failback, path, tell)
 
 
 def set_servers_flags(parser: ArgumentParser) -> None:
@@ -287,14 +294,13 @@ def set_servers_flags(parser: ArgumentParser) -> None:
 
 
 def set_servers(arguments: Namespace) -> int:
+    def tell(pool: Any) -> str:
+        listed = " ".join(server["address"] for server in pool["servers"] if server["listed"])
+        return f"The servers of {pool['name']} are {listed}"
+
     client = Client.from_flags(arguments)
-    servers = [str(address) for word in arguments.servers for address in word]
-    path, body = _pool_path(client, arguments), {"servers": servers}
-    if arguments.dry_run:
-        return _rehearse(client, arguments, f"{path}/list", body)
-    pool = client.call("PUT", f"{path}/servers", body)
-    listed = " ".join(server["address"] for server in pool["servers"] if server["listed"])
-    return _finish_change(arguments, pool, f"The servers of {pool['name']} are {listed}")
+    arguments.servers = [str(address) for word in arguments.servers for address in word]
+    return _change(client, arguments, operations.SetServers, _pool_path(client, arguments), tell)
 
 
 def set_default_flags(parser: ArgumentParser) -> None:
@@ -306,13 +312,10 @@ def set_default_flags(parser: ArgumentParser) -> None:
 
 def set_default(arguments: Namespace) -> int:
     client = Client.from_flags(arguments)
-    address = arguments.address and str(arguments.address)
-    path, body = f"{_pool_path(client, arguments)}/default", {"address": address}
-    if arguments.dry_run:
-        return _rehearse(client, arguments, path, body)
-    pool = client.call("PUT", path, body)
-    outcome = f"the default server {address}" if address else "no default server"
-    return _finish_change(arguments, pool, f"{pool['name']} has {outcome}")
+    address = arguments.address = arguments.address and str(arguments.address)
+    has = f"has the default server {address}" if address else "has no default server"
+    path = _pool_path(client, arguments)
+    return _change(client, arguments, operations.SetDefault, path, lambda pool: f"{pool['name']} {has}")
 
 
 def login(arguments: Namespace) -> int:
@@ -326,7 +329,7 @@ reload_flags = _dry_run_flag
 def reload(arguments: Namespace) -> int:
     client = Client.from_flags(arguments)
     if arguments.dry_run:
-        return _rehearse(client, arguments, "/api/reload")
+        return _rehearse(client, arguments, "/api/reload/preview")
     answer = client.call("POST", "/api/reload")
     for warning in dict.fromkeys(warning for pool in answer["pools"] for warning in pool["warnings"]):
         note(f"warning: {warning}")

@@ -1,238 +1,61 @@
-"""Operators' changes: one at a time, validated, stored, and only then applied."""
+"""What an operator's change needs of a running pool: its parts, its turn, the store, and previews.
 
+``operations`` has the changes. They are made one at a time, and are checked, stored and only then applied.
+"""
+
+import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
 
-from msgspec.structs import replace
 from twisted.internet.defer import DeferredLock
 
 from lbservice.base.address import Address
-from lbservice.base.clock import Clock, WallClock
-from lbservice.base.errors import BadInput, Refused, Unavailable
-from lbservice.base.text import exact_span
+from lbservice.base.clock import Clock, WallClock, sleep
+from lbservice.base.errors import Unavailable
 from lbservice.config.settings import PoolSettings
-from lbservice.config.values import MAX_SERVERS
-from lbservice.discovery.membership import Membership, Seed
-from lbservice.registry import Drain, Event, Registry, Rules, Status
-from lbservice.reporting.previews import Preview
-from lbservice.service.rehearsing import Rehearser
+from lbservice.discovery.membership import Membership
+from lbservice.registry import Change, Drain, Registry, Rules, rehearse
+from lbservice.reporting.previews import Preview, tell
 from lbservice.store.records import dump_local_drains
 from lbservice.store.store import MayStillBeStored, Store
 
-ListEdit = Callable[[list[Address]], Sequence[Address]]
-
-
-class OverTooLong(BadInput):
-    def __init__(self, over: float, timeout: float) -> None:
-        self.over, self.timeout = exact_span(over), exact_span(timeout)
-        super().__init__(f"over: {self.over} does not fit in a timeout of {self.timeout}")
-
-
-class FailbackDone(NamedTuple):
-    changed: bool
-    target: Address
-    closes: int
-    # Under the spread policy, a failback levels the load and favours no server.
-    levels: bool
-    events: Sequence[Event]
-
-
-class DrainRequest(Protocol):
-    timeout: float | None
-    over: float
-    reason: str
-    force: bool
+_REHEARSAL_SLICE = 0.005
 
 
 @dataclass(frozen=True, slots=True)
 class Control:
-    """Callers must not cancel these coroutines, or a change could be stored and not applied.
-
-    Each returns whether it changed anything.
-    A ``preview_`` method rehearses the change, and so raises what the change would raise.
-    """
-
-    _pool: str
-    _clock: Clock
+    _name: str
+    clock: Clock
     _wall: WallClock
-    _registry: Registry
-    _membership: Membership
-    _store: Store
+    registry: Registry
+    membership: Membership
+    store: Store
     _lock: DeferredLock
-    _settings: Callable[[], PoolSettings]
+    settings: Callable[[], PoolSettings]
     # Carries out at once whatever closing a change has made due.
-    _settle: Callable[[], None]
-    _rehearser: Rehearser
+    settle: Callable[[], None]
+    _last_byte: Callable[[Address], float]
+    _preview_lock: DeferredLock = field(default_factory=DeferredLock)
 
-    def would_cut_off(self, address: Address, *, removing: bool) -> bool:
-        """Whether taking the server out would leave none that works. A removed default stays in reach."""
-        stays = address == self._membership.default if removing else address in self._registry.drains.local
-        return not stays and not self._registry.can_spare(address)
+    @asynccontextmanager
+    async def changing(self) -> AsyncIterator[None]:
+        async with self._lock:
+            try:
+                yield
+            finally:
+                self.settle()
+        # So that the history of an acknowledged change survives a crash too.
+        with suppress(Unavailable):
+            await self.store.flush()
 
-    async def preview_drain(self, address: Address, request: DrainRequest) -> Preview:
-        def drain(registry: Registry, now: float) -> None:
-            registry.drain(
-                address, registry.plan_drain(address, self._asked_drain(request, "", now), request.force), now
-            )
+    def stored_form(self, local_drains: Mapping[Address, Drain]) -> dict[str, object]:
+        return dump_local_drains(local_drains, self._wall)
 
-        return await self._rehearser.preview(drain)
-
-    async def preview_undrain(self, address: Address) -> Preview:
-        self._check_undrain(address)
-        return await self._rehearser.preview(
-            lambda registry, now: registry.undrain(address, now, ""), [address]
-        )
-
-    async def preview_failback(self, address: Address | None, over: float) -> Preview:
-        return await self._rehearser.preview(lambda registry, now: registry.failback(address, over, now, ""))
-
-    async def preview_servers(self, edit: ListEdit) -> Preview:
-        listed = self._membership.listed
-        servers, known = edit(list(listed)), set(listed)
-        self._check_list(servers)
-        added = [address for address in servers if address not in known]
-        return await self._preview_members(lambda members: members.replace_list(servers, ""), added)
-
-    async def preview_default(self, address: Address | None) -> Preview:
-        self._check_default(address)
-        return await self._preview_members(lambda members: members.replace_default(address, ""))
-
-    async def preview_settings(self, rules: Rules, seed: Seed) -> Preview:
-        return await self._preview_members(lambda members: members.configure(seed), rules=rules)
-
-    async def preview_forget(self, address: Address) -> Preview:
-        self._check_forget(address)
-        was_missing, after = self._membership.absences.awaited.get(address), list[Status]()
-
-        def forget(registry: Registry, now: float) -> None:
-            self._membership.rehearse(lambda members: members.forget(address, "")).apply_to(registry, now, "")
-            after.append(registry.status)
-
-        preview = await self._rehearser.preview(forget)
-        change = f"{address} is {'no longer' if was_missing else 'not'} missing, and the pool is {after[0]}"
-        return replace(preview, summary=f"{preview.summary} Then {change}.")
-
-    async def _preview_members(
-        self, edit: Callable[[Membership], None], added: Sequence[Address] = (), rules: Rules | None = None
-    ) -> Preview:
-        def change(registry: Registry, now: float) -> None:
-            registry.set_rules(rules or registry.rules, now)
-            self._membership.rehearse(edit).apply_to(registry, now, "")
-
-        return await self._rehearser.preview(change, added)
-
-    def _asked_drain(self, request: DrainRequest, actor: str, now: float) -> Drain:
-        timeout = request.timeout
-        if timeout is None:
-            timeout = max(self._settings().drain_timeout, request.over)
-        if request.over > timeout:
-            raise OverTooLong(request.over, timeout)
-        return Drain(now, now + timeout, request.over, request.reason, actor)
-
-    async def drain(self, address: Address, request: DrainRequest, actor: str) -> bool:
-        async with self._changing():
-            asked = self._asked_drain(request, actor, self._clock.seconds())
-            drain = self._registry.plan_drain(address, asked, request.force)
-            before = self._registry.drains.local.get(address)
-            marks = {**self._registry.drains.local, address: drain}
-            await self._save(dump_local_drains(marks, self._wall))
-            self._registry.drain(address, drain, self._clock.seconds(), asked)
-        return drain != before
-
-    async def undrain(self, address: Address, actor: str) -> bool:
-        """Applies even if it cannot be stored: it may be what ends an outage."""
-        drains = self._registry.drains
-        async with self._changing():
-            self._check_undrain(address)
-            was_drained = address in drains.local
-            self._registry.undrain(address, self._clock.seconds(), actor)
-            for key, value in dump_local_drains(drains.local, self._wall).items():
-                self._store.save_soon(self._pool, key, value)
-            await self._flush("the drain is lifted")
-        return was_drained
-
-    async def forget(self, address: Address, actor: str) -> bool:
-        """Like an undrain, it applies even if it cannot be stored."""
-        async with self._changing():
-            self._check_forget(address)
-            changed = self._membership.forget(address, actor)
-            await self._flush("the server is forgotten")
-        return changed
-
-    def _check_forget(self, address: Address) -> None:
-        self._store.require_loaded()
-        if self._membership.can_forget(address):
-            return
-        discovery, row = self._settings().discovery, self._registry.find(address)
-        if row.listed and not discovery.is_on:
-            raise Refused(f"{address} is in the list; take it off with: lbservice set-servers")
-        if row.listed:
-            raise Refused(f"{discovery.type} discovery still lists {address}; forget it once it is dropped")
-        raise Refused(f"{address} cannot be missing, since discovery has not dropped it")
-
-    async def _flush(self, done: str) -> None:
+    async def save_first(self, values: Mapping[str, object]) -> None:
+        """For a change that is applied only once it is on disk."""
         try:
-            await self._store.flush()
-        except Unavailable as error:
-            raise Unavailable(f"{done}, but may return after a restart, since {error}") from None
-
-    def _check_undrain(self, address: Address) -> None:
-        # Until then, the drain may be one that is saved and not yet known.
-        self._store.require_loaded()
-        if address not in self._registry.drains.local:
-            if address in self._registry.drains.fleet:
-                raise Refused(f"{address} is drained fleet-wide; lift that with: lbservice undrain --fleet")
-            self._registry.find(address)
-
-    def failback(self, address: Address | None, over: float, actor: str) -> FailbackDone:
-        """Never waits for the disk: there is nothing to keep but its event."""
-        registry = self._registry
-        plan = registry.plan_failback(address)
-        closes = plan.closes
-        with registry.listening() as events:
-            changed = registry.failback(address, over, self._clock.seconds(), actor)
-        done = FailbackDone(changed, plan.target.address.named, closes, plan.levels, events)
-        self._settle()
-        return done
-
-    def _check_list(self, servers: Sequence[Address]) -> None:
-        discovery = self._settings().discovery
-        if discovery.is_on:
-            raise Refused(f"{discovery.type} discovery owns this pool's list; drain a server instead")
-        if len(servers) > MAX_SERVERS:
-            raise BadInput(f"more than the limit of {MAX_SERVERS} servers")
-        if not servers and self._membership.default is None:
-            raise Refused("an empty list with no default would cut this node off")
-
-    async def set_servers(self, edit: ListEdit, actor: str) -> bool:
-        """``edit`` makes the new list from the one that stands when its turn comes."""
-        async with self._changing():
-            servers = edit(list(self._membership.listed))
-            self._check_list(servers)
-            if self._store.is_loaded and list(servers) == self._membership.listed:
-                return False
-            await self._save({"list": self._membership.list_record(servers)})
-            self._membership.replace_list(servers, actor)
-        return True
-
-    def _check_default(self, address: Address | None) -> None:
-        if address is None and not self._membership.listed:
-            raise Refused("the list is empty, so having no default would cut this node off")
-
-    async def set_default(self, address: Address | None, actor: str) -> bool:
-        async with self._changing():
-            self._check_default(address)
-            changed = address != self._membership.default
-            # Saved even if it is the same, so that a default from a kubeconfig no longer follows that file.
-            await self._save({"default": self._membership.default_record(address)})
-            self._membership.replace_default(address, actor)
-        return changed
-
-    async def _save(self, values: Mapping[str, object]) -> None:
-        try:
-            await self._store.save(self._pool, values)
+            await self.store.save(self._name, values)
         except MayStillBeStored as error:
             raise Unavailable(
                 f"nothing was changed for now, since {error}; the change may yet be stored, "
@@ -241,13 +64,35 @@ class Control:
         except Unavailable as error:
             raise Unavailable(f"nothing was changed, since {error}") from None
 
-    @asynccontextmanager
-    async def _changing(self) -> AsyncIterator[None]:
-        async with self._lock:
+    async def save_afterwards(self, done: str, values: Mapping[str, object]) -> None:
+        """For a change that has been applied already, as ``done`` says."""
+        for key, value in values.items():
+            self.store.save_soon(self._name, key, value)
+        try:
+            await self.store.flush()
+        except Unavailable as error:
+            raise Unavailable(f"{done}, but may return after a restart, since {error}") from None
+
+    async def preview(self, change: Change, subjects: Sequence[Address] = ()) -> Preview:
+        """Rehearses one change at a time, between turns of the traffic. Raises what the change would."""
+        async with self._preview_lock:
+            steps = rehearse(self.registry, change, self._last_byte, self.clock.seconds())
             try:
-                yield
-            finally:
-                self._settle()
-        # So that the history of an acknowledged change survives a crash too.
-        with suppress(Unavailable):
-            await self._store.flush()
+                while True:
+                    pause_at = time.monotonic() + _REHEARSAL_SLICE
+                    while time.monotonic() < pause_at:
+                        next(steps)
+                    await sleep(self.clock, 0)
+            except StopIteration as end:
+                return tell(end.value, subjects)
+
+    async def preview_members(
+        self, edit: Callable[[Membership], None], added: Sequence[Address] = (), rules: Rules | None = None
+    ) -> Preview:
+        """Rehearses a change of the list or the default, and with ``rules`` a change of the settings."""
+
+        def change(registry: Registry, now: float) -> None:
+            registry.set_rules(rules or registry.rules, now)
+            self.membership.rehearse(edit).apply_to(registry, now, "")
+
+        return await self.preview(change, added)

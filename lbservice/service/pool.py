@@ -34,7 +34,6 @@ from lbservice.reporting.witness import Witness
 from lbservice.service.control import Control
 from lbservice.service.driver import Driver
 from lbservice.service.proxying import Proxying
-from lbservice.service.rehearsing import Rehearser
 from lbservice.service.resources import ProcessResources
 from lbservice.service.rules import RulesKeeper
 from lbservice.store.recorder import Handover, Recorder
@@ -131,7 +130,7 @@ class Pool:
             self.change_lock,
             lambda: self.settings,
             self.driver.settle,
-            Rehearser(reactor, self.registry, self.driver.last_byte),
+            self.driver.last_byte,
         )
         # What each running part was started with, to tell whether a change concerns it.
         self._built_from: dict[str, object] = {}

@@ -1,7 +1,9 @@
 """What a reload would do. The file is read and checked as for the real one, but no new port is bound."""
 
+from functools import partial
+
 from lbservice.base.text import plural
-from lbservice.discovery.membership import Seed
+from lbservice.discovery.membership import Membership, Seed
 from lbservice.reporting.previews import Preview, ReloadPreview
 from lbservice.service.balancer import Balancer, fixed_at_start
 from lbservice.service.rules import rules_of
@@ -17,7 +19,8 @@ async def preview_reload(balancer: Balancer) -> ReloadPreview:
             previews[name] = Preview(clients, 0.0 if clients else None, (), summary)
         elif (settings, new.credentials[name]) != (pool.settings, pool.credentials):
             rules, seed = rules_of(settings, new.interfaces or ()), Seed.of(settings, new.credentials[name])
-            previews[name] = await pool.control.preview_settings(rules, seed)
+            edit = partial(Membership.configure, seed=seed)
+            previews[name] = await pool.control.preview_members(edit, rules=rules)
     sentences = [f"Pool {name}: {preview.summary}" for name, preview in previews.items()]
     for name, settings in new.settings.pools.items():
         running = old.settings.pools.get(name)

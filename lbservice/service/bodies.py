@@ -10,10 +10,11 @@ from msgspec import Meta, Struct, structs
 
 from lbservice.base.documents import parse_json
 from lbservice.base.errors import BadInput
+from lbservice.base.text import exact_span
 from lbservice.config import values
 from lbservice.config.fields import Fields
 
-B = TypeVar("B", bound=Struct)
+B = TypeVar("B", bound="Body")
 
 ADDRESS = {"type": "string", "format": "host-port", "examples": ["10.0.0.1:6443"]}
 _NULL = {"type": "null"}
@@ -50,11 +51,16 @@ Addresses = Annotated[
 ]
 
 
-class Nothing(Struct, forbid_unknown_fields=True):
+class Body(Struct, forbid_unknown_fields=True):
+    def check(self, fields: Fields) -> None:
+        """Raises if its values do not fit together."""
+
+
+class Nothing(Body):
     pass
 
 
-class DrainBody(Struct, forbid_unknown_fields=True):
+class DrainBody(Body):
     """The connections are closed evenly over the last part of the timeout, so over must fit in it."""
 
     timeout: Duration = None
@@ -62,16 +68,29 @@ class DrainBody(Struct, forbid_unknown_fields=True):
     reason: Reason = ""
     force: Flag = False
 
+    def check(self, fields: Fields) -> None:
+        if self.timeout is not None and self.over > self.timeout:
+            over, timeout = exact_span(self.over), exact_span(self.timeout)
+            raise fields.error("over", f"{over} is longer than the deadline, {timeout}, and does not fit")
 
-class FailbackBody(Struct, forbid_unknown_fields=True):
+
+class FailbackBody(Body):
     over: Duration = 0.0
 
 
-class ServersBody(Struct, forbid_unknown_fields=True):
+class ServersBody(Body):
     servers: Addresses
 
 
-class DefaultBody(Struct, forbid_unknown_fields=True):
+class AddBody(Body):
+    address: Addresses
+
+
+class RemoveBody(Body):
+    force: Flag = False
+
+
+class DefaultBody(Body):
     """Null means no default."""
 
     address: Annotated[Any, _spelled(values.address, ADDRESS, _NULL), "nullable"]
@@ -87,7 +106,9 @@ def read_fields(body: type[B], fields: Fields) -> B:
             found[field.name] = fields.get(field.name, spelling.extra["read"], None)
         else:
             found[field.name] = fields.need(field.name, spelling.extra["read"])
-    return body(**found)
+    read = body(**found)
+    read.check(fields)
+    return read
 
 
 def read_json(body: type[B], data: bytes) -> B:
