@@ -68,8 +68,6 @@ def _examine_settings(network: Network, report: Report, served: set[str]) -> Non
             report.add(WARNING, "listen", f"{address} is in use", f"fine if lbservice runs; else {error.fix}")
         except BadInput as error:
             report.add(PROBLEM, "listen", error.problem, error.fix or "choose another address")
-    for doubt in pool.doubts:
-        report.add(WARNING, "settings", *doubt)
     for concern in credentials.concerns:
         report.add(WARNING, "settings", concern.problem, concern.fix or "give a CA, and verify against it")
     if (tls := credentials.access.tls) and tls.client_expiry:
@@ -145,8 +143,6 @@ def _reports(words: Sequence[str]) -> list[Report]:
 
     problems, is_for_unit = unit_problems(settings, source.file)
     reports = run_once(examine)
-    for doubt in settings.doubts:
-        reports[0].add(WARNING, "settings", *doubt)
     for problem in problems:
         reports[0].add(PROBLEM if is_for_unit else WARNING, "unit", problem.problem, problem.fix)
     return reports

@@ -107,7 +107,7 @@ def _pool_document(pool: PoolSettings, credentials: Credentials) -> dict[str, An
         "credentials": [name for name, is_held in held.items() if is_held],
         "discovery": pool.discovery.type,
         "fleet": pool.fleet,
-        "warnings": [*map(str, pool.doubts), *credentials.warnings, *_check_list_file(pool)],
+        "warnings": [*credentials.warnings, *_check_list_file(pool)],
     }
 
 
@@ -136,7 +136,7 @@ def check_config(words: Sequence[str]) -> int:
         settings, credentials = configuration.settings, configuration.credentials
         pools = {name: _pool_document(pool, credentials[name]) for name, pool in settings.pools.items()}
         _check_that_pools_have_servers(configuration, state_dir_of(settings, source))
-        warnings = [*map(str, settings.doubts), *check_fit(settings, source.file)]
+        warnings = check_fit(settings, source.file)
         for concern in (concern for loaded in credentials.values() for concern in loaded.concerns):
             if isinstance(concern, NoFleetCredentials):
                 raise concern

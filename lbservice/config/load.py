@@ -20,7 +20,6 @@ from lbservice.config.places import user_state_dir
 from lbservice.config.pools import CHECK_KEYS, DISCOVERY_KEYS, POOL_KEYS, PathReader, pool_name, read_pool
 from lbservice.config.settings import AdminSettings, LogSettings, PoolSettings, Settings
 from lbservice.config.structure import check_toml_structure
-from lbservice.config.units import doubts_in
 
 MAX_POOLS = 100
 TOP_KEYS = ["state_dir", "relay", "stop_grace", "admin", "monitor", "log", "pools"]
@@ -117,7 +116,6 @@ def _read(
         admin=AdminSettings(**admin.declared(AdminSettings, path)),
         monitor=top.table("monitor", ["listen"], "listen").get("listen", values.listen_address_or_off, None),
         log=LogSettings(**top.table("log", LOG_KEYS).declared(LogSettings, path)),
-        doubts=doubts_in(top, Settings),
         **{"state_dir": folder / user_state_dir(environment), **top.declared(Settings, path)},
     )
 

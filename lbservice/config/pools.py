@@ -12,12 +12,11 @@ from lbservice.base.text import quoted
 from lbservice.config import values
 from lbservice.config.fields import Fields
 from lbservice.config.settings import DEFAULT_FLEET, CheckSettings, DiscoverySettings, PoolSettings
-from lbservice.config.units import doubts_in
 from lbservice.net.tunnel import parse_proxy_url, proxy_from_environment
 
 PathReader = Callable[[object], Path]
 
-_NOT_KEYS = ("name", "labels", "doubts", "uses_proxy_url")
+_NOT_KEYS = ("name", "labels", "uses_proxy_url")
 POOL_KEYS = [f.name for f in fields_of(PoolSettings) if f.name not in _NOT_KEYS]
 CHECK_KEYS = [f.name for f in fields_of(CheckSettings)]
 DISCOVERY_KEYS = [f.name for f in fields_of(DiscoverySettings)]
@@ -57,11 +56,6 @@ def read_pool(name: str, pool: Fields, path: PathReader, environment: Mapping[st
     asks_api = bool(fleet or given.get("pods"))
     check_table = pool.table("check", CHECK_KEYS, "type")
     check = _read_check(check_table, path, kubeconfig, asks_api, discovery.type, account)
-    given["doubts"] = (
-        *doubts_in(pool, PoolSettings),
-        *doubts_in(check_table, CheckSettings),
-        *doubts_in(discovery_table, DiscoverySettings),
-    )
     given |= pool.get("proxy", lambda value: _proxy(value, environment), dict[str, Any]())
     given["proxy_protocol"] = pool.get("proxy_protocol", _proxy_protocol, None)
     settings = PoolSettings(name, **given, fleet=fleet, check=check, discovery=discovery, labels=pool.labels)

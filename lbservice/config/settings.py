@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,19 +10,22 @@ from lbservice.base.address import Address
 from lbservice.config import values
 from lbservice.config.places import DEFAULT_ADMIN
 from lbservice.config.preference import Preference, preferences
-from lbservice.config.units import Doubt
 from lbservice.net.tunnel import OutboundProxy
 
 DEFAULT_LISTEN = Address("127.0.0.1", 7445)
 DEFAULT_FLEET = "kube-system/lbservice-fleet"
 
 Period = Annotated[float, values.period]
+BriefPeriod = Annotated[float, values.brief_period]
 Duration = Annotated[float, values.duration]
 PeriodOrOff = Annotated[float | None, values.period_or_off]
 Switch = Annotated[bool, values.boolean]
 Port = Annotated[int | None, values.port]
 # Relative to the settings file's folder.
 File = Annotated[Path | None, Path]
+# For settings that are usually a few seconds: a bare 300 may be five minutes, but 250 or 500 is milliseconds.
+_short_period = partial(values.period, unit_needed_from=250)
+_short_duration = partial(values.duration, unit_needed_from=250)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,9 +33,9 @@ class CheckSettings:
     type: Annotated[str, values.choice("tcp", "tls", "http", "https")] = "tcp"
     path: Annotated[str, values.url_path] = "/readyz"
     port: Port = None
-    interval: Period = 1.0
-    rest_interval: Annotated[float | None, values.period] = None
-    timeout: Period = 1.0
+    interval: BriefPeriod = 1.0
+    rest_interval: Annotated[float | None, _short_period] = None
+    timeout: BriefPeriod = 1.0
     fall: Annotated[int, values.integer(1, 1000)] = 3
     rise: Annotated[int, values.integer(1, 1000)] = 2
     ca: File = None
@@ -49,7 +53,7 @@ class DiscoverySettings:
     path: File = None
     port: Port = None
     family: Annotated[str | None, values.choice("ipv4", "ipv6")] = None
-    interval: Period = 5.0
+    interval: Annotated[float, _short_period] = 5.0
 
     @property
     def is_on(self) -> bool:
@@ -78,7 +82,7 @@ class PoolSettings:
     race_handshakes: Switch = True
     hold_down: PeriodOrOff = 30.0
     warm_up: PeriodOrOff = None
-    connect_timeout: Period = 5.0
+    connect_timeout: BriefPeriod = 5.0
     drain_timeout: Duration = 60.0
     half_close_timeout: Period = 300.0
     idle_timeout: PeriodOrOff = None
@@ -99,7 +103,6 @@ class PoolSettings:
     steer: Annotated[tuple[Address, ...], values.list_of(values.address, 16, values.split_addresses)] = ()
     check: CheckSettings = CheckSettings()
     discovery: DiscoverySettings = DiscoverySettings()
-    doubts: tuple[Doubt, ...] = field(default=(), repr=False)
     # The flags that stand for settings, when there is no file.
     labels: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
@@ -135,8 +138,6 @@ class Settings:
     admin: AdminSettings = AdminSettings()
     log: LogSettings = LogSettings()
     relay: Annotated[str, values.relay] = "auto"
-    stop_grace: Duration = 2.0
+    stop_grace: Annotated[float, _short_duration] = 2.0
     monitor: Address | None = None
-    # About the settings outside the pools.
-    doubts: tuple[Doubt, ...] = field(default=(), repr=False)
     monitor_label: str = field(default="monitor.listen", compare=False, repr=False)

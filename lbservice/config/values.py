@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from lbservice.base.address import Address, as_ip, parse_address, parse_host
 from lbservice.base.errors import BadInput
-from lbservice.base.text import printable, quoted, span
+from lbservice.base.text import exact_span, printable, quoted, span
 
 T = TypeVar("T")
 IpNetwork = IPv4Network | IPv6Network
@@ -110,8 +110,8 @@ def bare_number(value: object) -> float | None:
     return float(str(value)) if is_number else None
 
 
-def duration(value: object) -> float:
-    """Seconds, from a number or from words such as "250ms", "1m30s" and "2 minutes"."""
+def seconds_in(value: object) -> float:
+    """From words such as "250ms", "1m30s" and "2 minutes", or from any number of seconds."""
     number = bare_number(value)
     seconds = math.nan if number is None else number
     if number is None and isinstance(value, str) and len(value) < 100:
@@ -128,11 +128,38 @@ def duration(value: object) -> float:
     return float(seconds)
 
 
-def period(value: object) -> float:
+def duration(value: object, unit_needed_from: float = 1000) -> float:
+    """As ``seconds_in``, but refuses a bare number that looks like milliseconds, as HAProxy's are.
+
+    Seconds that are meant come as whole minutes, such as 1800 and 86400, and milliseconds as 1250 or 30000.
+    """
+    seconds, number = seconds_in(value), bare_number(value)
+    if number is not None and number >= unit_needed_from and (number % 60 or not number % 500):
+        raise _needs_unit(number)
+    return seconds
+
+
+def _needs_unit(number: float) -> BadInput:
+    return BadInput(
+        f"{number:.15g} has no unit, and looks like milliseconds",
+        f'write "{number:.15g}ms" for {exact_span(number / 1000)}, '
+        f'or "{number:.15g}s" for {exact_span(number)}',
+    )
+
+
+def period(value: object, unit_needed_from: float = 1000) -> float:
     """A duration that cannot be zero."""
-    seconds = duration(value)
+    seconds = duration(value, unit_needed_from)
     if seconds < 0.01:
         raise BadInput(f"{_shown(value)} is too short; the least is 10ms")
+    return seconds
+
+
+def brief_period(value: object) -> float:
+    """For a setting that nobody means to last minutes, so that even a bare 300 is milliseconds."""
+    seconds, number = period(value), bare_number(value)
+    if number is not None and number >= 100:
+        raise _needs_unit(number)
     return seconds
 
 

@@ -141,8 +141,9 @@ def parse_order(entry: object, key: str = "") -> DrainOrder:
     by, stamp = fields.get("by", values.reason, ""), partial(decode_as, kind=Stamp)
     return DrainOrder(
         fields.need("server", values.address),
-        fields.get("timeout", values.duration, None),
-        fields.get("over", values.duration, None),
+        # Commands write any number of seconds here, and an entry that is refused would drain nothing.
+        fields.get("timeout", values.seconds_in, None),
+        fields.get("over", values.seconds_in, None),
         fields.get("reason", values.reason, ""),
         by,
         fields.get("stamp", stamp, 0),

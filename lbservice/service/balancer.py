@@ -103,7 +103,6 @@ class Balancer:
     def warnings(self) -> list[str]:
         """Those that concern the whole process, and no one pool."""
         warnings = [*self.folder.warnings, *self.shared.store.warnings]
-        warnings += map(str, self.configuration.settings.doubts)
         if self.reload_problem:
             warnings.append(f"the last reload changed nothing: {self.reload_problem}")
         if self.needs_restart:
@@ -150,8 +149,6 @@ class Balancer:
                 await self._renew_login()
             self.reload_problem = None
             _log.info(f"Reloaded {self.source.file} by {actor}")
-            for doubt in self.configuration.settings.doubts:
-                _log.warning(str(doubt))
             if self.needs_restart:
                 _log.warning(f"A change to {', '.join(self.needs_restart)} takes effect only after a restart")
             return self.configuration != before

@@ -24,11 +24,20 @@ def _spelled(read: Callable[[object], object], *forms: Mapping[str, Any]) -> Met
     return Meta(extra={"read": read}, extra_json_schema={"anyOf": list(forms)})
 
 
+def _duration(value: object) -> float:
+    """The commands of every release send seconds with a decimal point, such as 3000.0 for --timeout 50m."""
+    return values.seconds_in(value) if isinstance(value, float) else values.duration(value)
+
+
+_SECONDS = (
+    "Seconds. A whole number that looks like milliseconds, such as 30000, needs a unit or a decimal point."
+)
+
 Duration = Annotated[
     Any,
     _spelled(
-        values.duration,
-        {"type": "number", "minimum": 0, "maximum": values.LONGEST_DURATION, "description": "Seconds."},
+        _duration,
+        {"type": "number", "minimum": 0, "maximum": values.LONGEST_DURATION, "description": _SECONDS},
         {"type": "string", "format": "time-span", "examples": ["250ms", "1m30s"]},
         _NULL,
     ),

@@ -230,11 +230,8 @@ class Pool:
                 )
         self.registry.restore_drains(local, fleet_drains, now)
 
-    def _settings_warnings(self) -> list[str]:
-        return [*map(str, self.settings.doubts), *self.credentials.warnings]
-
     def _setup(self) -> PoolSetup:
-        warnings = [*self._settings_warnings(), self.credential_watch.problem, self._rules.problem]
+        warnings = [*self.credentials.warnings, self.credential_watch.problem, self._rules.problem]
         warnings += [self._discovery.problem, self._discovery.bypass, *self.steering.warnings]
         warnings += [*self._connector.paths.warnings, self._known.warning]
         warnings += [warning for source in self.sources for warning in source.warnings]
@@ -261,8 +258,8 @@ class Pool:
         self._dialer.proxy = credentials.proxy
         self._follow_names()
         settings = self.settings
-        if self._changed("warnings", warnings := self._settings_warnings()):
-            for warning in warnings:
+        if self._changed("warnings", credentials.warnings):
+            for warning in credentials.warnings:
                 self.log.warning(warning)
         self._fleet.configure(settings, credentials)
         self._discovery.configure(settings, credentials)

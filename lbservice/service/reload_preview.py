@@ -32,7 +32,4 @@ async def preview_reload(balancer: Balancer) -> ReloadPreview:
         sentences.append(f"A change to {', '.join(fixed)} takes effect only after a restart.")
     changed = bool(sentences) or new.settings != old.settings
     idle = "No pool would change." if changed else "The settings are the same as those in force."
-    doubts = [*new.settings.doubts, *(doubt for pool in new.settings.pools.values() for doubt in pool.doubts)]
-    return ReloadPreview(
-        changed, " ".join([*(sentences or [idle]), *(f"Warning: {d}." for d in doubts)]), previews
-    )
+    return ReloadPreview(changed, " ".join(sentences or [idle]), previews)

@@ -5,8 +5,6 @@ from collections.abc import Callable
 
 from lbservice.base.errors import BadInput
 from lbservice.config import values
-from lbservice.config.units import doubt_about
-from lbservice.terminal.output import note
 
 
 def typed(read: Callable[[object], object]) -> Callable[[str], object]:
@@ -19,8 +17,4 @@ def typed(read: Callable[[object], object]) -> Callable[[str], object]:
     return convert
 
 
-def duration(text: str) -> object:
-    seconds = typed(values.duration)(text)
-    if doubt := doubt_about("warning", text):
-        note(str(doubt))
-    return seconds
+duration = typed(values.duration)

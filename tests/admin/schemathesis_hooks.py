@@ -1,4 +1,4 @@
-"""What JSON Schema cannot say: our string formats, and that ``over`` fits in ``timeout``."""
+"""What JSON Schema cannot say: our string formats, which numbers need a unit, and that ``over`` must fit."""
 
 import schemathesis
 from hypothesis import strategies
@@ -15,4 +15,6 @@ for name, spellings in {
 @schemathesis.hook
 def filter_case(context, case):
     body = case.body if isinstance(case.body, dict) else {}
+    if any(type(value) is int and value >= 1000 for value in body.values()):
+        return False
     return body.get("timeout") is None or not body.get("over")
