@@ -44,8 +44,8 @@ lint: .venv/.test .venv/.lint
 	$(BIN)/mypy
 
 bench: .venv/.test
-	$(BIN)/python -m benchmarks.throughput
-	$(BIN)/python -m benchmarks.footprint
+	$(BIN)/python -m benchmarks.throughput $(THROUGHPUT_FLAGS)
+	$(BIN)/python -m benchmarks.footprint $(FOOTPRINT_FLAGS)
 
 bench-failover: .venv/.test
 	$(BIN)/python -m benchmarks.failover
