@@ -1,5 +1,13 @@
 """What the OpenAPI description promises. It has the fields that are null unless something is wrong."""
 
+_WITH_EVERY_DOCUMENT = (
+    "/api/pools/{pool}",
+    "/api/pools/{pool}/history",
+    "/api/pools/{pool}/incidents",
+    "/api/pools/{pool}/failback/preview",
+    "/api/reload/preview",
+)
+
 
 def _promises(schema, path, schemas):
     """By their place in a document, since the names of the schemas are not promised."""
@@ -23,7 +31,7 @@ def described(description):
             if method == "parameters":
                 continue
             documents = {"body": operation.get("requestBody", {})}
-            if route in ("/api/pools/{pool}", "/api/pools/{pool}/history", "/api/pools/{pool}/incidents"):
+            if route in _WITH_EVERY_DOCUMENT:
                 documents["answer"] = operation["responses"]["200"]
             for name, document in documents.items():
                 for content in document.get("content", {}).values():

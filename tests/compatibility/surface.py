@@ -1,6 +1,6 @@
 """What outside programs can rely on, as seen from outside the running service and its commands.
 
-``python -m tests.compatibility.surface`` observes the latest release, and adds what it has to released.json.
+``python -m tests.compatibility.surface`` observes the latest release, as root, and writes released.json.
 """
 
 import http.client
@@ -12,21 +12,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from tests.compatibility.described import described
+from tests.compatibility.documents import fields_of, metrics_of
+from tests.compatibility.in_a_cluster import observe_in_a_cluster
 from tests.compatibility.trouble import observe_trouble
 from tests.support.kubeconfigs import write_kubeconfig
 from tests.support.pki import Pki
 from tests.support.released import COMMITS, unpack_release
 from tests.support.servers import Client, FakeServer, free_address
-from tests.support.service import QUICK, Service, command
+from tests.support.service import QUICK, Service, command, toml
 
 FIXTURE = Path(__file__).with_name("released.json")
 _SETTINGS = sorted(FIXTURE.parent.glob("*.toml"))
-# Alerts and dashboards select by the values of these labels.
-_FIXED_LABELS = ("reason", "race", "result", "direction", "status")
 _POOL, _SERVER = "/api/pools/{pool}", "/api/pools/{pool}/servers/{address}"
+_GONE = "127.0.0.1:2"
 _LOG_BEGINNINGS = (
     r"Running load balancer api \S+ -> \[",
     r"Adding server to load balancer api: \S+",
@@ -35,19 +34,6 @@ _LOG_BEGINNINGS = (
     r"Server \S+@UNCHECKED->RECOVERING from successful health check",
     r"Closing 1 connections? to load balancer server \S+@",
 )
-
-
-def _fields(value, path=""):
-    """Each field's path, and then its path and type unless it is null."""
-    yield path
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _fields(item, f"{path}.{key}")
-    elif isinstance(value, list):
-        for item in value:
-            yield from _fields(item, f"{path}[]")
-    elif value is not None:
-        yield f"{path}: " + {bool: "boolean", str: "string"}.get(type(value), "number")
 
 
 def _first_streamed_event(service):
@@ -61,7 +47,7 @@ def _observe_service(folder, pki, env, cleanup):
     a, b, c = servers = [FakeServer(name, pki.serving(), None) for name in "abc"]
     for server in servers:
         cleanup.callback(server.stop)
-    (folder / "list").write_text(f"{c}\n")
+    (folder / "list").write_text(f"{c}\n{_GONE}\n")
     check = {"ca": pki.ca, "cert": pki.issue("client"), **QUICK}
     service = Service(folder / "service", {"servers": servers, "check": check}, log={"format": "json"})
     service.settings["pools"]["found"] = {"listen": "127.0.0.1:0", "discovery": {"path": folder / "list"}}
@@ -70,38 +56,45 @@ def _observe_service(folder, pki, env, cleanup):
     service.start(env=env).wait_good(*servers).wait_good(c, pool="found")
     seen = defaultdict(set)
 
-    def call(method, route, body=None, kind=None):
-        answer = service.post(route.format(pool="api", address=a), body, method)
+    def call(method, route, body=None, kind=None, pool="api", address=a):
+        answer = service.post(route.format(pool=pool, address=address), body, method)
         seen["routes"].add(f"{method} {route} {answer.status} {answer.headers.get_content_type()}")
         if kind:
-            seen["fields"].update(_fields(answer.json, kind))
+            seen["fields"].update(fields_of(answer.json, kind))
         return answer
 
     call("POST", f"{_SERVER}/failback", {"over": 0}, "failback")
     client = Client(service.listen, pki.trusting())
     cleanup.callback(client.close)
     client.ask()
+    call("POST", f"{_SERVER}/drain/preview", {"timeout": 1}, "preview")
+    call("POST", f"{_POOL}/list/preview", {"servers": [b]}, "preview")
+    call("POST", f"{_POOL}/default/preview", {"address": c}, "preview")
+    for route in (f"{_SERVER}/failback/preview", f"{_POOL}/failback/preview", "/api/reload/preview"):
+        call("POST", route)
     call("POST", f"{_SERVER}/drain", {"timeout": 0, "over": 0, "reason": "test", "force": True}, "drain")
     service.wait(lambda: service.closings(a))
+    service.wait(lambda: service.pool("found")["last_incident"], f"{_GONE} to fail")
     call("GET", "/api/pools", kind="pools")
     call("GET", _POOL, kind="pool")
     call("GET", f"{_POOL}/history?since=1h&until=0s", kind="pool history")
     call("GET", f"{_POOL}/incidents", kind="incidents")
     call("GET", _SERVER, kind="server")
     call("GET", f"{_SERVER}/history?limit=1000&before=&kind=", kind="history")
-    seen["fields"].update(_fields(_first_streamed_event(service), "stream"))
-    for family in text_string_to_metric_families(call("GET", "/metrics").text):
-        seen["metrics"].add(f"{family.type} {family.name}")
-        for sample in family.samples:
-            fixed = [label for label in _FIXED_LABELS if label in sample.labels]
-            seen["metrics"].update(f"{family.name} {label}={sample.labels[label]}" for label in fixed)
-            seen["metrics"].add(f"{family.type} {sample.name}{{{','.join(sorted(sample.labels))}}}")
+    seen["fields"].update(fields_of(_first_streamed_event(service), "stream"))
+    seen["metrics"].update(metrics_of(call("GET", "/metrics").text))
+    call("POST", f"{_SERVER}/undrain/preview", kind="preview")
     call("POST", f"{_SERVER}/undrain", kind="undrain")
     call("POST", f"{_POOL}/failback", {"over": "1s"}, "pool failback")
     call("PUT", f"{_POOL}/servers", {"servers": [a, b]}, "set servers")
     call("PUT", f"{_POOL}/default", {"address": c}, "set default")
     call("POST", "/api/login-link", kind="login")
     call("POST", "/api/reload", kind="reload")
+    call("POST", f"{_SERVER}/forget")
+    (folder / "list").write_text(f"{c}\n")
+    service.wait(lambda: service.server(_GONE, "found")["missing"])
+    call("POST", f"{_SERVER}/forget/preview", kind="preview", pool="found", address=_GONE)
+    call("POST", f"{_SERVER}/forget", kind="forget", pool="found", address=_GONE)
     call("GET", "/api/pools/unknown", kind="error")
     for route in ("/healthz", "/readyz", "/api/settings", "/", "/login", _POOL[4:], _SERVER[4:]):
         call("GET", route)
@@ -118,6 +111,8 @@ def _observe_service(folder, pki, env, cleanup):
     for case, words in {
         "status": ["status", "--json"],
         "report": ["report", "--output", "report.json", "--json"],
+        "history command": ["history", "--pool", "api", "--json"],
+        "dry run": ["drain", b, "--pool", "api", "--force", "--dry-run", "--json"],
         "failed check": ["status", "--check"],
         "wait ran out": ["undrain", "127.0.0.1:1", "--wait", "--wait-timeout", "0"],
         "unknown pool": ["status", "--pool", "unknown"],
@@ -127,10 +122,16 @@ def _observe_service(folder, pki, env, cleanup):
         done = service.command(*words, **env)
         seen["exit codes"].add(f"{case}: {done.returncode}")
         if "--json" in words:
-            seen["fields"].update(_fields(json.loads(done.stdout), case))
+            seen["fields"].update(fields_of(json.loads(done.stdout), case))
+    examined = {"listen": "127.0.0.1:0", "servers": [a, "127.0.0.1:1"], "check": check}
+    (folder / "one.toml").write_text(toml({"pools": {"api": examined}}))
+    for name in ("check-config", "doctor"):
+        done = command(folder, name, "one.toml", "--json", **env)
+        seen["exit codes"].add(f"{name}: {done.returncode}")
+        seen["fields"].update(fields_of(json.loads(done.stdout), name))
     service.stop()
     lines = [json.loads(line) for line in service.log.splitlines()]
-    seen["fields"].update(_fields(lines, "log"))
+    seen["fields"].update(fields_of(lines, "log"))
     seen["log"] = {start for start in _LOG_BEGINNINGS for line in lines if re.match(start, line["message"])}
     return seen
 
@@ -145,7 +146,7 @@ def _observe_commands(folder, env):
     flags = {
         f"{name} {flag}"
         for name, text in helps.items()
-        for flag in re.findall(r"^ +(?:-\w, )?(--[a-z][a-z-]*)", text, re.MULTILINE)
+        for flag in re.findall(r"^ +(?:-\w[^,\n]*, )?(--[a-z][a-z-]*)", text, re.MULTILINE)
     }
     return {"commands": set(names), "flags": flags}
 
@@ -159,14 +160,15 @@ def _observe_settings(folder, pki, env):
         (folder / name).write_text(name)
     (folder / "list").write_text("127.0.0.1:6443\n")
     write_kubeconfig(folder / "kubeconfig", "127.0.0.1:6443", pki.ca, pem)
-    keys = set()
+    keys, refusals = set(), set()
     for file in _SETTINGS:
         (folder / "all.toml").write_text(file.read_text())
         done = command(folder, "check-config", "all.toml", **env)
         if done.returncode:
-            return {"settings": {done.stderr}}
-        keys.update(re.findall(r"^([\w.]+) =", file.read_text(), re.MULTILINE))
-    return {"settings": keys}
+            refusals.add(done.stderr)
+        else:
+            keys.update(re.findall(r"^([\w.]+) =", file.read_text(), re.MULTILINE))
+    return {"settings": keys, "refusals of settings": refusals}
 
 
 def observe(folder, env):
@@ -177,9 +179,15 @@ def observe(folder, env):
     return {**seen, **_observe_commands(folder, env), **_observe_settings(folder, pki, env)}
 
 
+def record(scratch):
+    env = unpack_release(scratch / "release", list(COMMITS)[-1])
+    surface = {}
+    for part, observer in {"alone": observe, "in a cluster": observe_in_a_cluster}.items():
+        seen = observer(Path(tempfile.mkdtemp(dir=scratch)), env)
+        surface[part] = {kind: sorted(items) for kind, items in sorted(seen.items()) if items}
+    FIXTURE.write_text(json.dumps(surface, indent=1) + "\n")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        surface = observe(Path(scratch), unpack_release(Path(scratch, "release"), list(COMMITS)[-1]))
-    for kind, earlier in json.loads(FIXTURE.read_text()).items():
-        assert surface[kind] >= set(earlier), f"this release lacks {set(earlier) - surface[kind]}"
-    FIXTURE.write_text(json.dumps({kind: sorted(surface[kind]) for kind in sorted(surface)}, indent=1) + "\n")
+        record(Path(scratch))

@@ -1,0 +1,57 @@
+-- Written at 1798707273
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE event_facts (id INTEGER PRIMARY KEY, cause TEXT, began REAL, target TEXT, drained INTEGER, total INTEGER, replaces INTEGER);
+INSERT INTO "event_facts" VALUES(1798707271642,NULL,NULL,NULL,0,NULL,NULL);
+INSERT INTO "event_facts" VALUES(1798707272880,NULL,NULL,NULL,0,NULL,NULL);
+INSERT INTO "event_facts" VALUES(1798707272881,NULL,NULL,NULL,0,NULL,NULL);
+INSERT INTO "event_facts" VALUES(1798707272911,NULL,NULL,NULL,0,NULL,NULL);
+INSERT INTO "event_facts" VALUES(1798707273117,NULL,NULL,NULL,1,NULL,NULL);
+INSERT INTO "event_facts" VALUES(1798707273118,NULL,NULL,NULL,1,NULL,NULL);
+INSERT INTO "event_facts" VALUES(1798707273119,NULL,1.79870727311738657955e+09,'127.0.0.1:6442',1,NULL,NULL);
+INSERT INTO "event_facts" VALUES(1798707273459,'error',1.79870727325109958649e+09,NULL,NULL,NULL,NULL);
+INSERT INTO "event_facts" VALUES(1798707273460,'error',1.79870727325109958649e+09,'127.0.0.1:6443',NULL,NULL,NULL);
+CREATE TABLE events (
+        id INTEGER PRIMARY KEY, time REAL NOT NULL, pool TEXT NOT NULL, server TEXT NOT NULL,
+        kind TEXT NOT NULL, reason TEXT NOT NULL, detail TEXT NOT NULL,
+        previous TEXT, state TEXT, closed INTEGER, actor TEXT
+    );
+INSERT INTO "events" VALUES(1798707271639,1.7987072716397287846e+09,'api','','start','lbservice began to run the pool','version 0.4.0',NULL,NULL,NULL,NULL);
+INSERT INTO "events" VALUES(1798707271642,1.79870727164248132706e+09,'api','127.0.0.1:6441','added','settings','',NULL,'UNCHECKED',NULL,NULL);
+INSERT INTO "events" VALUES(1798707271664,1.7987072716642024517e+09,'api','127.0.0.1:6441','transition','successful health check','HTTP 200','UNCHECKED','RECOVERING',NULL,NULL);
+INSERT INTO "events" VALUES(1798707271863,1.79870727186306667323e+09,'api','127.0.0.1:6441','transition','successful health check','HTTP 200','RECOVERING','PREFERRED',NULL,NULL);
+INSERT INTO "events" VALUES(1798707272880,1.79870727288009524345e+09,'api','127.0.0.1:6442','added','the API','',NULL,'UNCHECKED',NULL,'token from 127.0.0.1');
+INSERT INTO "events" VALUES(1798707272881,1.79870727288009524345e+09,'api','127.0.0.1:6443','added','the API','',NULL,'UNCHECKED',NULL,'token from 127.0.0.1');
+INSERT INTO "events" VALUES(1798707272889,1.79870727288904380799e+09,'api','127.0.0.1:6442','transition','successful health check','HTTP 200','UNCHECKED','RECOVERING',NULL,NULL);
+INSERT INTO "events" VALUES(1798707272895,1.79870727289537382124e+09,'api','127.0.0.1:6443','transition','successful health check','HTTP 200','UNCHECKED','RECOVERING',NULL,NULL);
+INSERT INTO "events" VALUES(1798707272911,1.79870727291178917877e+09,'api','127.0.0.1:6444','added','the API','as a standby',NULL,'STANDBY',NULL,'token from 127.0.0.1');
+INSERT INTO "events" VALUES(1798707273070,1.79870727307008361822e+09,'api','127.0.0.1:6442','transition','successful health check','HTTP 200','RECOVERING','PREFERRED',NULL,NULL);
+INSERT INTO "events" VALUES(1798707273071,1.79870727307110381126e+09,'api','127.0.0.1:6443','transition','successful health check','HTTP 200','RECOVERING','PREFERRED',NULL,NULL);
+INSERT INTO "events" VALUES(1798707273103,1.79870727310308837891e+09,'api','127.0.0.1:6441','failback','forced failback','closes 0 connections now',NULL,'PREFERRED',NULL,'token from 127.0.0.1');
+INSERT INTO "events" VALUES(1798707273104,1.79870727310308837891e+09,'api','127.0.0.1:6441','transition','forced failback','','PREFERRED','ACTIVE',NULL,NULL);
+INSERT INTO "events" VALUES(1798707273117,1.79870727311738657955e+09,'api','127.0.0.1:6441','drain','Kernel "6.12" für März','closes 1 connection now',NULL,'ACTIVE',NULL,'token from 127.0.0.1');
+INSERT INTO "events" VALUES(1798707273118,1.79870727311738657955e+09,'api','127.0.0.1:6441','transition','drain','','ACTIVE','HEALTHY',NULL,NULL);
+INSERT INTO "events" VALUES(1798707273119,1.79870727311798429487e+09,'api','127.0.0.1:6441','closed','drain','the drain''s deadline has come',NULL,'HEALTHY',1,'token from 127.0.0.1');
+INSERT INTO "events" VALUES(1798707273125,1.79870727312563395499e+09,'api','127.0.0.1:6442','failback','forced failback','closes 0 connections now',NULL,'PREFERRED',NULL,'token from 127.0.0.1');
+INSERT INTO "events" VALUES(1798707273126,1.79870727312563395499e+09,'api','127.0.0.1:6442','transition','forced failback','','PREFERRED','ACTIVE',NULL,NULL);
+INSERT INTO "events" VALUES(1798707273459,1.79870727345930409438e+09,'api','127.0.0.1:6442','transition','failed health check','HTTP 500: [-]etcd failed: reason withheld','ACTIVE','FAILED',NULL,NULL);
+INSERT INTO "events" VALUES(1798707273460,1.79870727346082830426e+09,'api','127.0.0.1:6442','closed','failure','HTTP 500: [-]etcd failed: reason withheld, while 127.0.0.1:6443 works',NULL,'FAILED',1,NULL);
+INSERT INTO "events" VALUES(1798707273673,1.79870727367372250553e+09,'api','127.0.0.1:6442','transition','successful health check','HTTP 200','FAILED','RECOVERING',NULL,NULL);
+INSERT INTO "events" VALUES(1798707273865,1.79870727386575889579e+09,'api','127.0.0.1:6442','transition','successful health check','HTTP 200','RECOVERING','HEALTHY',NULL,NULL);
+INSERT INTO "events" VALUES(1798707273910,1.79870727391031670575e+09,'api','127.0.0.1:6441','stop','the service stopped','',NULL,NULL,NULL,NULL);
+INSERT INTO "events" VALUES(1798707273911,1.79870727391031670575e+09,'api','127.0.0.1:6442','stop','the service stopped','',NULL,NULL,NULL,NULL);
+INSERT INTO "events" VALUES(1798707273912,1.79870727391031670575e+09,'api','127.0.0.1:6443','stop','the service stopped','',NULL,NULL,NULL,NULL);
+INSERT INTO "events" VALUES(1798707273913,1.79870727391031670575e+09,'api','127.0.0.1:6444','stop','the service stopped','',NULL,NULL,NULL,NULL);
+INSERT INTO "events" VALUES(1798707273914,1.79870727391031670575e+09,'api','','stop','the service stopped','',NULL,NULL,NULL,NULL);
+CREATE TABLE runs (started REAL PRIMARY KEY, alive REAL NOT NULL);
+INSERT INTO "runs" VALUES(1.7987072716341004372e+09,1.79870727391046476362e+09);
+CREATE TABLE saved (pool TEXT NOT NULL, key TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (pool, key));
+INSERT INTO "saved" VALUES('api','list','{"settings": ["", "127.0.0.1:6441"], "owner": "the API", "servers": ["127.0.0.1:6441", "127.0.0.1:6442", "127.0.0.1:6443"], "dropped": []}');
+INSERT INTO "saved" VALUES('api','default','{"settings": ["", "127.0.0.1:6441"], "address": "127.0.0.1:6444"}');
+INSERT INTO "saved" VALUES('api','drains','{"127.0.0.1:6441": {"since": 1798707273.113943, "deadline": 1798707273.113943, "over": 0.0, "reason": "Kernel \"6.12\" f\u00fcr M\u00e4rz", "actor": "token from 127.0.0.1", "fleet": false, "phase": 1.0}}');
+INSERT INTO "saved" VALUES('api','run','{"servers": ["127.0.0.1:6441", "127.0.0.1:6442", "127.0.0.1:6443", "127.0.0.1:6444"], "running_since": null}');
+INSERT INTO "saved" VALUES('','pruning clock','1798707273.9104564');
+CREATE INDEX events_by_server ON events (pool, server, id);
+CREATE INDEX events_by_time ON events (time);
+CREATE INDEX facts_by_step ON event_facts (replaces) WHERE replaces IS NOT NULL;
+COMMIT;
