@@ -58,7 +58,6 @@ def make_deb(root, version, folder):
         "Priority": "optional",
         "Installed-Size": output("du", "-sk", root).split()[0],
         "Depends": f"libc6 (>= 2.{GLIBC_MINOR})",
-        "Recommends": "nftables",
         "Description": f"{SUMMARY}\n {DESCRIPTION}",
     }
     write(root / "DEBIAN/control", "".join(f"{key}: {value}\n" for key, value in fields.items()))

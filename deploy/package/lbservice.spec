@@ -12,7 +12,6 @@ Summary: %{lbservice_summary}
 License: Unspecified
 AutoReqProv: no
 Requires: glibc >= %{glibc}
-Recommends: nftables
 
 %description
 %{lbservice_description}
@@ -38,7 +37,7 @@ if [ "$1" = 1 ]; then refuse_install_by_hand; fi
 # Only now have the files of the release before gone.
 %posttrans
 %include %{steps}
-restart_if_running "systemctl restart lbservice" upgrade
+restart_if_running "systemctl restart lbservice"
 
 %preun
 %include %{steps}

@@ -16,7 +16,7 @@ refuse_install_by_hand() {
   done
 }
 
-# $1 is the command that finishes the upgrade later. $2 is empty if no package was installed before.
+# $1 is the command that finishes the upgrade later.
 # A service that is not running stays so: on a first install there are no settings yet.
 restart_if_running() {
   has_systemd || return 0
@@ -27,13 +27,7 @@ restart_if_running() {
     echo "lbservice: the old process is still running. Mend $settings, then: $1" >&2
     return 1
   fi
-  if [ -n "$2" ]; then
-    $invoke try-restart lbservice.service
-  else
-    # It was installed by pip, and may be a release that cannot hand over.
-    systemctl stop lbservice.service
-    systemctl start lbservice.service
-  fi
+  $invoke try-restart lbservice.service
 }
 
 # Not on an upgrade: the old process serves until it hands its connections over.
