@@ -9,7 +9,6 @@ from tests.node.image import PAUSE_IMAGE, container_base
 from tests.support import needs
 from tests.support.programs import run
 from tests.support.released import unpack_release
-from tests.support.service import BIN
 
 IMAGE = "localhost/lbservice:latest"
 _BASE_IMAGE = "localhost/base"
@@ -22,17 +21,16 @@ def copy_checkout(target):
     return shutil.copytree(needs.ROOT, target, ignore=unwanted)
 
 
-def build_packages(folder, *kinds):
+def build_packages(folder, *kinds, source=needs.ROOT):
     """Returns the file of each kind: deb, rpm or tar."""
-    run(sys.executable, needs.ROOT / "deploy/package/build.py", folder, *(f"--only={kind}" for kind in kinds))
+    run(sys.executable, source / "deploy/package/build.py", folder, *(f"--only={kind}" for kind in kinds))
     return {kind: next(folder.glob("*.tar.gz" if kind == "tar" else f"*.{kind}")) for kind in kinds}
 
 
 def build_released_package(folder):
-    """0.2.0's, which uses the system's Python."""
-    unpack_release(folder / "source", "0.2.0")
-    run(folder / "source/deploy/debian/build", BIN / "pip", folder)
-    return next(folder.glob("*.deb"))
+    """The .deb of the release that nodes are upgraded from."""
+    unpack_release(folder / "source", "0.3.0")
+    return build_packages(folder, "deb", source=folder / "source")["deb"]
 
 
 def _lighten(source, target):

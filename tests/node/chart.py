@@ -1,30 +1,19 @@
 """The chart under a real kubelet and kube-proxy."""
 
-import json
-
 from tests.node.artifacts import IMAGE
 from tests.node.control_plane import SERVICE_ADDRESS
-from tests.support import needs
+from tests.node.machine import PATIENCE
 from tests.support.helm import CHART, helm
 from tests.support.service import command
 
 _ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 # A watch from the newest version would wait for progress reports, which an old etcd does not send.
 _QUERY = "watch=1&resourceVersion=0&timeoutSeconds=3600"
-# Emulated, the new pod may need over 5 s to renew the diversion, and a keepalive in that gap would be reset.
 _WATCH = (
-    f"curl -sSN --no-keepalive --cacert {_ACCOUNT}/ca.crt "
+    f"curl -sSN --cacert {_ACCOUNT}/ca.crt "
     f'-H "Authorization: Bearer $(cat {_ACCOUNT}/token)" '
     f"'https://{SERVICE_ADDRESS}/api/v1/namespaces/default/configmaps?{_QUERY}'"
 )
-
-
-def _start_kube_proxy(node):
-    node.machine.put(needs.program("kube-proxy"), "/usr/bin/")
-    (node.folder / "proxy.conf").write_text(node.plane.kubectl("config", "view", "--flatten"))
-    node.machine.put(node.folder / "proxy.conf", "")
-    node.run("systemd-run --unit kube-proxy kube-proxy --kubeconfig /root/proxy.conf --proxy-mode nftables")
-    node.machine.wait(f"curl -ks --max-time 5 https://{SERVICE_ADDRESS}/readyz")
 
 
 def check_the_chart(node):
@@ -37,7 +26,8 @@ def check_the_chart(node):
 
     def install(*values):
         before = {pod["metadata"]["name"] for pod in pods()}
-        flags = ["--set=image.tag=latest,fleetRoles=false", f"--kubeconfig={plane.admin_config}", *values]
+        usual = f"--set=image.tag=latest,fleetRoles=false,startSeconds={PATIENCE}"
+        flags = [usual, f"--kubeconfig={plane.admin_config}", *values]
         helm(node.folder, "upgrade", "--install", "lbservice", CHART, "-nkube-system", *flags)
 
         def only_new():
@@ -46,14 +36,14 @@ def check_the_chart(node):
             return len(found) == len(ready) == 1 and ready[0]["metadata"]["name"] not in before and ready[0]
 
         assert node.wait(only_new, "one new pod")["status"]["containerStatuses"][0]["restartCount"] == 0
-        node.wait(lambda: node.pool()["pods"]["state"] in ("idle", "diverting"), "the diversion")
+        node.wait(lambda: node.pool()["pods"]["state"] in ("idle", "diverting"), "the steering")
 
     def seen_by_the_watch(name):
         plane.kubectl("create", "configmap", name)
         node.machine.wait(f"grep -q {name} /var/log/pods/default_watcher_*/watcher/0.log")
 
     node.import_images()
-    _start_kube_proxy(node)
+    node.start_kube_proxy()
     # As much as the pods have. With more, the emulated runtime starves them; with much less, they starve it.
     node.run("systemctl set-property --runtime system.slice CPUWeight=40")
     install()
@@ -64,13 +54,16 @@ def check_the_chart(node):
     seen_by_the_watch("before-the-upgrade")
     assert node.pool()["pods"]["connections"] == 1
 
-    install("--set-json", f"extraArgs={json.dumps(['--log-connections'])}")
+    install(f"--set=steer={{{plane.join_address}}}")
     seen_by_the_watch("after-the-upgrade")
     assert node.pool()["pods"]["connections"] == 1
     assert plane.get("/api/v1/namespaces/default/pods/watcher")["status"]["phase"] == "Running"
     print(node.run("grep -h 'Took over' /var/log/pods/kube-system_lbservice-*/lbservice/0.log"))
     status = command(node.folder, "status", "--fleet", "--kubeconfig", plane.admin_config)
     assert "the kubelet is not covered" in status.stdout, status.stdout + status.stderr
+
+    plane.join_address.stop()
+    node.machine.wait(f"curl -fks --max-time 20 https://{plane.join_address}/readyz")
 
     plane.kubectl("delete", "pod", "watcher", "--grace-period=1", "--wait=false")
     helm(node.folder, "uninstall", "lbservice", "-nkube-system", f"--kubeconfig={plane.admin_config}")

@@ -4,6 +4,7 @@ import hashlib
 import json
 import threading
 import time
+from collections import Counter
 
 import yaml
 from cryptography import x509
@@ -15,6 +16,14 @@ from tests.support.cluster import HOSTS, Cluster, Daemon
 
 TOKEN = "abcdef.0123456789abcdef"
 SERVICE_ADDRESS = "10.98.0.1"
+# Only the test's pod asks for this, and only this is audited.
+AUDITED_PATH = "/livez"
+_AUDIT_POLICY = {
+    "apiVersion": "audit.k8s.io/v1",
+    "kind": "Policy",
+    "omitStages": ["RequestReceived"],
+    "rules": [{"level": "Metadata", "nonResourceURLs": [AUDITED_PATH]}],
+}
 _LEASE = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/worker"
 
 
@@ -35,7 +44,13 @@ class ControlPlane:
         self.cluster = cluster = Cluster(folder, network, cleanup)
         # As kubeadm's: it does not cover 127.0.0.1.
         cluster.serving = cluster.pki.issue("kubernetes", SERVICE_ADDRESS, *HOSTS)
-        self.servers = cluster.api_servers(*HOSTS[:3], enable_bootstrap_token_auth="true")
+        (folder / "audit.yaml").write_text(yaml.safe_dump(_AUDIT_POLICY))
+        self.servers = cluster.api_servers(
+            *HOSTS[:3],
+            enable_bootstrap_token_auth="true",
+            audit_policy_file=folder / "audit.yaml",
+            audit_log_path="-",
+        )
         (self.observer,) = cluster.api_servers(HOSTS[3], endpoint_reconciler_type="none")
         self.admin_config = cluster.kubeconfig("operator.conf", self.observer, cluster.admin)
 
@@ -63,6 +78,12 @@ class ControlPlane:
 
     def kubectl(self, *words):
         return self.cluster.kubectl(self.observer, *words)
+
+    def audited_sources(self):
+        """The addresses that the audit logs give for the callers of AUDITED_PATH."""
+        lines = (line for server in self.servers for line in server.log.read_text().split("\n")[:-1])
+        events = (json.loads(line) for line in lines if line.startswith('{"kind":"Event"'))
+        return Counter(address for event in events for address in event["sourceIPs"])
 
     def allow_joining(self, machine):
         """Runs the phases of ``kubeadm init`` that a join depends on. Returns the join's variables.

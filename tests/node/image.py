@@ -16,7 +16,7 @@ NODE_ADDRESS = "10.97.0.2"
 GATEWAY = "10.97.0.1"
 PAUSE_IMAGE = "localhost/pause:latest"
 
-# Python is for Ansible, and for the package of 0.2.0.
+# Python is for Ansible.
 _PACKAGES = (
     "ca-certificates conntrack containerd curl dbus haproxy iproute2 iptables kmod linux-image-cloud-amd64 "
     "containernetworking-plugins nftables openssh-server procps python3 systemd-sysv udev"
@@ -99,6 +99,6 @@ def container_base():
     base = CACHE / "base.tar"
     if not base.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
-        _bootstrap(CACHE / "partial.tar", "ca-certificates curl nftables")
+        _bootstrap(CACHE / "partial.tar", "ca-certificates curl")
         (CACHE / "partial.tar").rename(base)
     return base

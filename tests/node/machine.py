@@ -1,4 +1,4 @@
-"""A Debian virtual machine under qemu's emulation, wired to the test's own network namespace."""
+"""A Debian virtual machine under qemu, wired to the test's own network namespace."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from tests.node.image import GATEWAY, NODE_ADDRESS, machine_files
@@ -18,6 +19,7 @@ PATIENCE = 900
 POLL = 4
 # Fixed addresses let qemu reuse the code that it has translated, and other clocks are slow to emulate.
 _QUICK_KERNEL = "mitigations=off norandmaps tsc=reliable init_on_alloc=0 audit=0 cryptomgr.notests"
+_KVM, _EMULATION = ["-accel", "kvm", "-cpu", "host"], ["-accel", "tcg"]
 _BOOT = "root=/dev/vda rw console=ttyS0 systemd.show_status=error"
 
 
@@ -28,6 +30,31 @@ def documented(page, heading):
     blocks = re.findall(r"```sh\n(.*?) *```", section.replace("192.0.2.1", "10.99.0."), re.DOTALL)
     assert blocks, f"{page} has no commands under {heading}"
     return [textwrap.dedent(block) for block in blocks]
+
+
+def accelerator(kernel):
+    """KVM if this kernel boots under it, and otherwise qemu's emulation.
+
+    That /dev/kvm opens proves little: inside some virtual machines, it runs an ordinary kernel at a crawl.
+    """
+    words = [
+        needs.program("qemu-system-x86_64"),
+        "-nodefaults",
+        "-display",
+        "none",
+        "-serial",
+        "stdio",
+        *_KVM,
+    ]
+    # With no disk the kernel ends in a panic, and qemu then exits.
+    words += ["-no-reboot", "-kernel", kernel, "-append", "console=ttyS0 panic=-1"]
+    with suppress(subprocess.TimeoutExpired):
+        if (
+            b"Unable to mount root"
+            in subprocess.run(words, input=b"", capture_output=True, timeout=10).stdout
+        ):
+            return _KVM
+    return _EMULATION
 
 
 class Machine:
@@ -49,7 +76,6 @@ class Machine:
         self._inbox.touch()
         os.truncate(self._inbox, 2**30)
         options = {
-            "-accel": "tcg",
             # A second processor would spin on locks whenever the host pauses the first.
             "-smp": "1",
             "-m": "3G",
@@ -62,7 +88,9 @@ class Machine:
             "-nic": "tap,ifname=tap0,script=no,downscript=no,model=virtio-net-pci",
             "-device": "virtio-rng-pci",
         }
-        words = [str(word) for option in options.items() for word in option]
+        acceleration = accelerator(files / "vmlinuz")
+        print(f"\nqemu runs with {' '.join(acceleration)}")
+        words = [*acceleration, *(str(word) for option in options.items() for word in option)]
         words += ["-drive", f"file={self._inbox},format=raw,if=virtio,readonly=on"]
         self._qemu = subprocess.Popen(
             [needs.program("qemu-system-x86_64"), "-nodefaults", *words], stdin=subprocess.DEVNULL

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 from tests.node.artifacts import build_images, build_packages, build_released_package
-from tests.node.control_plane import ControlPlane, NodeRecord
+from tests.node.control_plane import SERVICE_ADDRESS, ControlPlane, NodeRecord
 from tests.node.image import machine_files
 from tests.node.machine import PATIENCE, POLL, Machine
+from tests.support import needs
 from tests.support.namespace import private_network
 from tests.support.waiting import wait_for
 
@@ -55,6 +56,15 @@ class Node:
             for image in self.images.result():
                 self.machine.feed(image, "ctr --namespace k8s.io images import -")
         self._has_images = True
+
+    def start_kube_proxy(self):
+        if self.machine.attempt("test -e proxy.conf").returncode:
+            self.machine.put(needs.program("kube-proxy"), "/usr/bin/")
+            (self.folder / "proxy.conf").write_text(self.plane.kubectl("config", "view", "--flatten"))
+            self.machine.put(self.folder / "proxy.conf", "")
+        command = "kube-proxy --kubeconfig /root/proxy.conf --proxy-mode nftables"
+        self.run(f"systemctl is-active kube-proxy || systemd-run --collect --unit kube-proxy {command}")
+        self.machine.wait(f"curl -ks --max-time 5 https://{SERVICE_ADDRESS}/readyz")
 
     def wait(self, condition, what):
         def journal():

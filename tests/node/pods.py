@@ -1,25 +1,26 @@
-"""A real pod, behind a real network plugin, whose API server hangs."""
+"""A real pod, behind a real network plugin and kube-proxy, first without ``pods`` and then with it."""
 
 import json
 import signal
 
-from tests.node.control_plane import SERVICE_ADDRESS
+from tests.node.artifacts import IMAGE
+from tests.node.control_plane import AUDITED_PATH, SERVICE_ADDRESS
+from tests.node.machine import documented
+from tests.node.node import SETTINGS
 
 _NAME = "caller"
 # Any answer will do, since TLS is end to end. Go's clients also ask again after a reset.
 _CALLS = f"""
 while :; do
     curl -ks -o /dev/null -m 60 --retry 1 --retry-all-errors --retry-max-time 30 \\
-        https://{SERVICE_ADDRESS}/readyz && echo answered || echo failed
+        https://{SERVICE_ADDRESS}{AUDITED_PATH} && echo answered || echo failed
     sleep 1
 done
 """
 
 
-def check_a_pod(node, image):
-    """``pods`` is on. No kube-proxy runs, so a call that was not diverted would fail."""
-    node.wait(lambda: (node.pool().get("pods") or {}).get("state") in ("idle", "diverting"), "the rules")
-    container = {"name": _NAME, "image": image, "imagePullPolicy": "Never", "command": ["sh", "-c", _CALLS]}
+def _start_pod(node):
+    container = {"name": _NAME, "image": IMAGE, "imagePullPolicy": "Never", "command": ["sh", "-c", _CALLS]}
     spec = {"nodeName": "worker", "automountServiceAccountToken": False, "containers": [container]}
     spec |= {"serviceAccountName": _NAME, "terminationGracePeriodSeconds": 1, "dnsPolicy": "Default"}
     objects = [{"kind": "ServiceAccount"}, {"kind": "Pod", "spec": spec}]
@@ -27,6 +28,12 @@ def check_a_pod(node, image):
     manifest = node.folder / "caller.json"
     manifest.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
     node.plane.kubectl("apply", "-f", manifest)
+    return manifest
+
+
+def check_a_pod(node):
+    node.start_kube_proxy()
+    manifest = _start_pod(node)
 
     def calls():
         log = node.machine.attempt(f"cat /var/log/pods/default_{_NAME}_*/{_NAME}/*.log").stdout
@@ -37,13 +44,19 @@ def check_a_pod(node, image):
         node.wait(lambda: len(calls()) >= enough, "the pod's calls")
 
     wait_calls(3)
+    address = node.plane.get(f"/api/v1/namespaces/default/pods/{_NAME}")["status"]["podIP"]
+    under_kube_proxy = node.plane.audited_sources()
+    assert set(under_kube_proxy) == {address}
+
+    node.run(f"echo 'pods = true' >>{SETTINGS}\n" + documented("deploying.md", "The units")[1])
+    node.wait(lambda: (node.pool().get("pods") or {}).get("state") == "diverting", "the pod to be steered")
     server = node.wait_served()
     server.process.send_signal(signal.SIGSTOP)
     try:
         wait_calls(10)
     finally:
         server.process.send_signal(signal.SIGCONT)
-    made, pods = calls(), node.pool()["pods"]
-    assert set(made) == {"answered"}
-    assert pods["accepted"] >= len(made) and not pods["blocked"]
+    assert set(calls()) == {"answered"}
+    assert set(node.plane.audited_sources() - under_kube_proxy) == {address}
+    assert node.pool()["pods"]["accepted"] >= 10
     node.plane.kubectl("delete", "-f", manifest, "--wait=false")

@@ -13,7 +13,6 @@ import pytest
 
 from lbservice.reporting.build import VERSION
 from tests.node.adoption import check_a_failing_adopt, check_adopt_and_undo
-from tests.node.artifacts import IMAGE
 from tests.node.chart import check_the_chart
 from tests.node.control_plane import haproxy_settings
 from tests.node.machine import PATIENCE, documented
@@ -50,9 +49,7 @@ def test_the_package_of_the_last_release_serves(node):
 def test_the_node_joins_and_is_ready_through_it(node):
     variables = node.plane.allow_joining(node.machine)
     node.run(variables + documented("runbooks.md", "Joining a kubeadm node")[0])
-    # That release has no adopt.
-    ours = r"s|^\( *\)server: .*|\1server: https://127.0.0.1:7445\n\1tls-server-name: kubernetes|"
-    node.run(f"sed -i.before-lbservice '{ours}' {KUBECONFIG}\nsystemctl restart kubelet")
+    node.run("lbservice adopt --timeout 10m")
     node.wait_served()
     pool = node.pool()
     assert [s["address"] for s in pool["servers"] if s["default"]] == [str(node.plane.join_address)]
@@ -72,7 +69,7 @@ def test_the_kubelets_connection_outlives_the_upgrade(node):
     # Building the images would take the processor from the machine while the kubelet waits.
     node.images.result()
     check_the_handover(node, "upgrade", documented("deploying.md", "Installing")[0])
-    node.run("test ! -e /opt/lbservice/pyvenv.cfg\ntest ! -e /opt/lbservice/lib/python3.11")
+    assert "from lbservice 0.3.0" in node.run("journalctl -u lbservice -o cat")
     weights = node.run("cd /sys/fs/cgroup/system.slice\ncat {lbservice,kubelet}.service/cpu.weight").split()
     assert int(weights[0]) > int(weights[1])
     print(node.run(f"grep VmRSS /proc/{node.process()}/status"))
@@ -106,6 +103,25 @@ def test_the_unit_sees_no_secret_but_those_that_its_settings_name(node):
     node.run(f"sed -i s/admin.conf/kubelet.conf/ {SETTINGS}\nsystemctl reload lbservice")
     assert not sees(late[0])
     node.run(f"rm {late[0]} {late[1]}")
+
+
+@extra
+def test_the_kubelets_pods_are_hidden_when_their_folder_is_made_anew(node):
+    def last_hiding():
+        return node.run("systemctl show --value -p ExecMainStartTimestampMonotonic lbservice-secrets.service")
+
+    def is_hidden():
+        return not node.run(f"ls -A /proc/{node.process()}/root/var/lib/kubelet/pods")
+
+    node.run("systemctl stop kubelet\nrm -r /var/lib/kubelet/pods\nsystemctl start kubelet")
+    node.machine.wait("touch /var/lib/kubelet/pods/secret")
+    node.wait(is_hidden, "the new folder to be hidden")
+    node.wait_served()
+    before = last_hiding()
+    # As a kubelet does whenever a pod comes or goes.
+    node.run("cd /var/lib/kubelet\ntouch checkpoint pods/other\nrm -rf checkpoint pods/other pods/secret")
+    node.wait_renewals(1)
+    assert last_hiding() == before
 
 
 @extra
@@ -198,8 +214,7 @@ def test_it_reboots_with_the_join_address_dead(node):
 
 def test_a_pod_is_covered(node):
     node.import_images()
-    node.run(f"echo 'pods = true' >>{SETTINGS}\n" + documented("deploying.md", "The units")[1])
-    check_a_pod(node, IMAGE)
+    check_a_pod(node)
     node.run("rm -r /etc/systemd/system/lbservice.service.d")
 
 
