@@ -8,7 +8,11 @@ imagePullSecrets: []
 
 # API servers to start from, as host:port. Without them, a first start asks the kubernetes Service.
 servers: []
+# Steer the pods that use the kubernetes Service.
 pods: true
+# Other addresses to steer, as host:port, such as the central balancer that kubelets and kube-proxy dial.
+# The API servers' certificates must cover each host.
+steer: []
 # More of the service's flags, such as ["--policy", "spread"].
 extraArgs: []
 # Ports of the node. Talos has 7445 for KubePrism, and RKE2 has 6443 and 6444.
@@ -36,6 +40,10 @@ alerts:
 
 # How many nodes an upgrade takes at once.
 maxSurge: 10%
+# A new pod is ready, and an upgrade goes on, once the pod has worked for this long without a break.
+soakSeconds: 20
+# The time that it has besides, to start and to take over. After that it is stopped, and the old pod serves again.
+startSeconds: 100
 # No CPU limit: throttling would stall every connection of the node.
 resources:
   requests: {cpu: 50m, memory: 100Mi}

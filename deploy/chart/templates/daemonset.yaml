@@ -1,3 +1,6 @@
+{{- /* "helm upgrade --reuse-values" from a chart that lacked these two values leaves them unset. */ -}}
+{{- $soakSeconds := .Values.soakSeconds | default 20 -}}
+{{- $secondsToProve := add (.Values.startSeconds | default 100) $soakSeconds -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -34,12 +37,15 @@ spec:
             - -c
             - | {{- .Files.Get "files/pod.sh" | nindent 14 }}
             - pod
-            - /run/pod/in-charge
+            - /run/pod
           args:
             - --in-cluster
             - --fleet
             {{- if .Values.pods }}
             - --pods
+            {{- end }}
+            {{- range .Values.steer }}
+            - {{ printf "--steer=%s" . | quote }}
             {{- end }}
             - --listen={{ .Values.listen }}
             - --admin=127.0.0.1:{{ .Values.adminPort }}
@@ -54,28 +60,29 @@ spec:
             {{- end }}
           env:
             - {name: STATE_DIRECTORY, value: /var/lib/lbservice}
+            - {name: SOAK_SECONDS, value: {{ $soakSeconds | quote }}}
             - {name: NODE_ADDRESS, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
           resources: {{ .Values.resources | toJson }}
+          # This holds a bad upgrade back. When it gives up, the process is stopped, and the old pod serves again.
+          # There is no readiness probe, on purpose: the controller deletes an old pod that turns unready.
           startupProbe:
-            exec: {command: [test, -s, /run/pod/in-charge]}
+            exec: {command: [test, -e, /run/pod/proven]}
             periodSeconds: 2
             timeoutSeconds: 10
-            failureThreshold: 150
-          # This holds an upgrade back when a new pod finds no good server.
-          readinessProbe:
-            httpGet: {host: 127.0.0.1, port: {{ .Values.adminPort }}, path: /readyz}
-            timeoutSeconds: 10
+            failureThreshold: {{ div (add1 $secondsToProve) 2 }}
           # Never /readyz here: a restart cannot mend the servers, and would cut the connections that work.
+          # After a handover, an old pod's probe reaches the new process. So it outwaits a new pod that hangs.
           livenessProbe:
             httpGet: {host: 127.0.0.1, port: {{ .Values.adminPort }}, path: /healthz}
+            periodSeconds: 10
             timeoutSeconds: 10
-            failureThreshold: 6
+            failureThreshold: {{ div (add $secondsToProve 60) 10 }}
           securityContext:
             # Only root keeps a capability in a container, and owns the node's folder.
             runAsUser: 0
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL], add: [{{ if .Values.pods }}NET_ADMIN{{ end }}]}
+            capabilities: {drop: [ALL], add: [{{ if or .Values.pods .Values.steer }}NET_ADMIN, NET_RAW{{ end }}]}
             seccompProfile: {type: RuntimeDefault}
             seLinuxOptions: {{ .Values.seLinuxOptions | toJson }}
           volumeMounts:
