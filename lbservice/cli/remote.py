@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import quote
 
-from lbservice.base.address import parse_address
+from lbservice.base.address import Address, parse_address
 from lbservice.base.errors import BadInput, NotFound, Refused
 from lbservice.base.text import exact_span, plural, quoted, span
 from lbservice.cli.client import Client
@@ -41,7 +41,8 @@ def only_pool(pools: list[Any]) -> Any:
     return pools[0]
 
 
-def server_path(client: Client, arguments: Namespace) -> str:
+def find_server(client: Client, arguments: Namespace) -> tuple[Any, Address]:
+    """The server that the arguments name, with its pool."""
     pools = get_pools(client, arguments)
     wanted = parse_address(arguments.server, default_port=None if "://" in arguments.server else 0)
     matches = [
@@ -55,7 +56,11 @@ def server_path(client: Client, arguments: Namespace) -> str:
         raise BadInput(f"{quoted(arguments.server)} could be {choices}; give its port, or --pool")
     if not matches and not wanted.port:
         raise NotFound(f"no server has the host {wanted.host}; for one that is gone, give host:port")
-    pool, address = matches[0] if matches else (only_pool(pools), wanted)
+    return matches[0] if matches else (only_pool(pools), wanted)
+
+
+def server_path(client: Client, arguments: Namespace) -> str:
+    pool, address = find_server(client, arguments)
     return f"/api/pools/{pool['name']}/servers/{quote(str(address), safe=':')}"
 
 
