@@ -5,11 +5,12 @@ import shutil
 import sys
 import tarfile
 
-from tests.node.image import PAUSE_IMAGE, container_base
+from tests.node.image import CACHE, PAUSE_IMAGE, container_base
 from tests.support import needs
 from tests.support.programs import run
 from tests.support.released import unpack_release
 
+LAST_RELEASE = "0.3.0"
 IMAGE = "localhost/lbservice:latest"
 _BASE_IMAGE = "localhost/base"
 # The machine needs a second for each megabyte of an image, and no pod opens these.
@@ -28,9 +29,13 @@ def build_packages(folder, *kinds, source=needs.ROOT):
 
 
 def build_released_package(folder):
-    """The .deb of the release that nodes are upgraded from."""
-    unpack_release(folder / "source", "0.3.0")
-    return build_packages(folder, "deb", source=folder / "source")["deb"]
+    """The .deb of the release that nodes are upgraded from. It never changes, so it is built only once."""
+    kept = CACHE / f"lbservice_{LAST_RELEASE}.deb"
+    if not kept.exists():
+        unpack_release(folder / "source", LAST_RELEASE)
+        built = build_packages(folder, "deb", source=folder / "source")["deb"]
+        shutil.copy(built, kept.with_suffix(".partial")).rename(kept)
+    return kept
 
 
 def _lighten(source, target):

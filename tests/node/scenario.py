@@ -13,6 +13,7 @@ import pytest
 
 from lbservice.reporting.build import VERSION
 from tests.node.adoption import check_a_failing_adopt, check_adopt_and_undo
+from tests.node.artifacts import LAST_RELEASE
 from tests.node.chart import check_the_chart
 from tests.node.control_plane import haproxy_settings
 from tests.node.machine import PATIENCE, documented
@@ -69,7 +70,7 @@ def test_the_kubelets_connection_outlives_the_upgrade(node):
     # Building the images would take the processor from the machine while the kubelet waits.
     node.images.result()
     check_the_handover(node, "upgrade", documented("deploying.md", "Installing")[0])
-    assert "from lbservice 0.3.0" in node.run("journalctl -u lbservice -o cat")
+    assert f"from lbservice {LAST_RELEASE}" in node.run("journalctl -u lbservice -o cat")
     weights = node.run("cd /sys/fs/cgroup/system.slice\ncat {lbservice,kubelet}.service/cpu.weight").split()
     assert int(weights[0]) > int(weights[1])
     print(node.run(f"grep VmRSS /proc/{node.process()}/status"))
