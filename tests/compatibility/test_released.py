@@ -25,7 +25,7 @@ def check(released, today):
         (kind, item)
         for kind, items in released.items()
         for item in items
-        if re.search("|".join(REMOVED.values()), item)
+        if any(re.search(pattern, item) for pattern in REMOVED.values())
     }
     assert sorted(gone - on_purpose) == [], today.get("refusals of settings")
     assert sorted(on_purpose - gone) == [], "these are listed as removed, and are still there"
