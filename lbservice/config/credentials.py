@@ -17,6 +17,9 @@ from lbservice.net.tunnel import OutboundProxy, parse_proxy_url
 
 Stamp = tuple[int, int, int, int] | None
 IN_CLUSTER_NAMES = ("kubernetes.default.svc", "kubernetes")
+BLIND_TO_HANGS = UserError(
+    "a tcp check cannot see a hung process", "use an http, https or tls check if the servers allow one"
+)
 
 
 class NoFleetCredentials(BadInput):
@@ -37,6 +40,8 @@ class Credentials:
     stamps: dict[Path, Stamp] = field(default_factory=dict, compare=False)
     # The pool's proxy, ready for use.
     proxy: OutboundProxy | None = None
+    # The check is tcp only for want of better, and shakes hands once the clients are seen to speak TLS.
+    follows_clients: bool = False
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -113,7 +118,8 @@ def load_credentials(
         concern = UserError(str(error), "using tcp checks until it does")
         with blaming(pool.label("check.ca")):
             proxy = _proxy(pool, kube, reader.pem(check.ca) if check.ca and check.ca.exists() else None)
-        return Credentials("tcp", ServerAccess(), None, True, (concern,), b"", reader.stamps, proxy)
+        follows = not _is_tcp_by_choice(pool)
+        return Credentials("tcp", ServerAccess(), None, True, (concern,), b"", reader.stamps, proxy, follows)
     with blaming(pool.label("check.ca")):
         ca = ca or reader.pem(check.ca)
     with blaming(pool.label("check.cert")):
@@ -142,7 +148,12 @@ def load_credentials(
     check_type = {"https": "http", "tls": "tcp"}.get(check.type, check.type) if plaintext else check.type
     server, concerns = kube.server if kube else None, tuple(_concerns(pool, kube, check_type, access))
     digest, proxy = reader.digest.digest(), _proxy(pool, kube, ca)
-    return Credentials(check_type, access, server, False, concerns, digest, reader.stamps, proxy)
+    follows = check_type == "tcp" and not check.is_type_set
+    return Credentials(check_type, access, server, False, concerns, digest, reader.stamps, proxy, follows)
+
+
+def _is_tcp_by_choice(pool: PoolSettings) -> bool:
+    return pool.check.type == "tcp" and pool.check.is_type_set
 
 
 def _access(
@@ -175,10 +186,8 @@ def _concerns(
             "the kubeconfig has a proxy-url, but servers are dialled directly",
             f'in the settings file, set pools.{pool.name}.proxy = "kubeconfig" to use it, or to false',
         )
-    if check_type == "tcp":
-        yield UserError(
-            "a tcp check cannot see a hung process", "use an https or http check if the servers have one"
-        )
+    if check_type == "tcp" and pool.check.is_type_set:
+        yield BLIND_TO_HANGS
     if pool.fleet and access.tls and not (access.token or access.tls.client_expiry):
         yield NoFleetCredentials(
             f"{pool.label('fleet')} needs credentials, and without them no order is heard",

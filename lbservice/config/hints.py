@@ -14,7 +14,7 @@ _HAPROXY = {
     "backup": "use default for the server to fall back on",
     "maxconn": "use max_connections",
     "retries redispatch": "there is no such setting, since every server is always tried",
-    "httpchk http-check uri": "use check.path",
+    "httpchk http-check uri": 'use check.path, with check.type = "http" unless the check has check-ssl',
     "check-ssl ssl": 'use check.type = "https"; the clients\' own TLS passes through untouched',
     "ca-file": "use check.ca",
     "crt": "use check.cert",

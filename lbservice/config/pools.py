@@ -18,7 +18,7 @@ PathReader = Callable[[object], Path]
 
 _NOT_KEYS = ("name", "labels", "uses_proxy_url")
 POOL_KEYS = [f.name for f in fields_of(PoolSettings) if f.name not in _NOT_KEYS]
-CHECK_KEYS = [f.name for f in fields_of(CheckSettings)]
+CHECK_KEYS = [f.name for f in fields_of(CheckSettings) if f.name != "is_type_set"]
 DISCOVERY_KEYS = [f.name for f in fields_of(DiscoverySettings)]
 
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -103,16 +103,14 @@ def _read_check(
     account: Mapping[str, Path],
 ) -> CheckSettings:
     given: dict[str, Any] = {**account, **check.declared(CheckSettings, path)}
-    tls_keys = [
-        key for key in ("ca", "cert", "key", "token_file", "server_name", "insecure") if given.get(key)
-    ]
+    tls_keys = CheckSettings(**given).tls_keys
     speaks_kubernetes = kubeconfig or asks_api or discovery == "kubernetes"
     usual: dict[str, Any] = {"type": "https" if "path" in check else "tcp"}
     if discovery == "etcd":
         usual = {"type": "http", "path": "/health"}
     if tls_keys or speaks_kubernetes:
         usual["type"] = "https"
-    settings = CheckSettings(**usual | given)
+    settings = CheckSettings(**usual | given, is_type_set="type" in given)
     # With a check port of its own, the TLS settings are for the traffic port.
     is_plain = settings.type == "http" and not settings.port
     if settings.token_file and (is_plain or settings.insecure or not (settings.ca or kubeconfig)):
@@ -130,7 +128,8 @@ def _read_check(
     if tls_keys and (is_plain or (settings.type == "tcp" and not asks_servers)):
         raise check.error(
             tls_keys[0],
-            f"has no effect on {'an' if is_plain else 'a'} {settings.type} check; use tls or https",
+            f"has no effect on {'an' if is_plain else 'a'} {settings.type} check; "
+            f"use {'https' if is_plain else 'tls or https'}, or remove it",
         )
     return settings
 

@@ -44,6 +44,14 @@ class CheckSettings:
     token_file: File = None
     server_name: Annotated[str | None, values.host] = None
     insecure: Switch = False
+    # Whether the type was named, and not worked out from the other settings.
+    is_type_set: bool = field(default=False, repr=False)
+
+    @property
+    def tls_keys(self) -> list[str]:
+        """Those of its settings for TLS that are given."""
+        keys = ("ca", "cert", "key", "token_file", "server_name", "insecure")
+        return [key for key in keys if getattr(self, key)]
 
 
 @dataclass(frozen=True, slots=True)

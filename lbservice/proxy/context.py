@@ -3,12 +3,15 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
+from lbservice.base.address import Address
 from lbservice.base.clock import Clock, StallDetector
 from lbservice.net.dial import Dial
 from lbservice.net.poller import Poller
-from lbservice.net.sockets import USUAL_DEAD_PEER_TIMEOUT
+from lbservice.net.sockets import USUAL_DEAD_PEER_TIMEOUT, Socket, peek
 from lbservice.proxy.bugs import log_bug
+from lbservice.proxy.hello import SERVER_HELLO_HEAD, is_server_hello
 from lbservice.proxy.pacing import ResendBudget, WaitingRoom
 from lbservice.proxy.relay import Relay
 from lbservice.proxy.stats import DialStats
@@ -29,6 +32,13 @@ class Limits:
     race_handshakes: bool = True
 
 
+class HelloWatcher(Protocol):
+    """Wants to know which servers answer a client's TLS hello with their own."""
+
+    def is_news(self, server: Address) -> bool: ...
+    def note_hello_from(self, server: Address) -> None: ...
+
+
 @dataclass(slots=True)
 class ProxyContext:
     clock: Clock
@@ -44,6 +54,7 @@ class ProxyContext:
     limits: Limits = field(default_factory=Limits)
     # Until then a client waits for a pool that has no server to offer yet, since one is about to be known.
     patient_until: float = float("-inf")
+    hello_watcher: HelloWatcher | None = None
     stats: DialStats = field(default_factory=DialStats)
     refused: Counter[str] = field(default_factory=Counter)
     resends: ResendBudget = field(default_factory=ResendBudget)
@@ -53,6 +64,16 @@ class ProxyContext:
     def __post_init__(self) -> None:
         self.tallies = Tallies(self.clock, self.registry)
         self.waiting_room = WaitingRoom(self.clock, lambda: self.registry.version)
+
+    def watches_hello_from(self, server: Address) -> bool:
+        return self.hello_watcher is not None and self.hello_watcher.is_news(server)
+
+    def note_answer_to_hello(self, server: Address, sock: Socket) -> None:
+        """The answer, if one has come, is still unread in ``sock``."""
+        if self.hello_watcher is not None and self.hello_watcher.is_news(server):
+            answer = peek(sock, SERVER_HELLO_HEAD)
+            if isinstance(answer, bytes) and is_server_hello(answer):
+                self.hello_watcher.note_hello_from(server)
 
     def count_refusal(self, kind: str, cause: str, client: str) -> None:
         self.refused[kind] += 1

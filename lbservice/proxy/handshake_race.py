@@ -181,6 +181,7 @@ class HandshakeRace(Race):
     def _read_server(self, address: Address) -> None:
         answer = peek(self.greeted[address])
         if answer and isinstance(answer, bytes):
+            self._context.note_answer_to_hello(address, self.greeted[address])
             self._choose(address)
         elif isinstance(answer, OSError) and means_dead_peer(answer):
             self.drop_dead_server(address)

@@ -18,6 +18,13 @@ _HANDSHAKE_RECORD = int.from_bytes(_RECORD_BEGINS)
 _CLIENT_HELLO = 1
 _EARLY_DATA = 42
 _RECORD_HEAD, _MESSAGE_HEAD = 5, 4
+_SERVER_HELLO = b"\x02"
+SERVER_HELLO_HEAD = _RECORD_HEAD + 1
+
+
+def is_server_hello(answer: bytes) -> bool:
+    """Takes the first ``SERVER_HELLO_HEAD`` bytes of a server's answer."""
+    return answer.startswith(_RECORD_BEGINS) and answer[_RECORD_HEAD:] == _SERVER_HELLO
 
 
 class Reading(Enum):

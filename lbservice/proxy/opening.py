@@ -1,12 +1,14 @@
 """The start of a connection, for as long as all that the client has sent may be a ClientHello.
 
 Its bytes go to the server at once, and a copy is kept. Whatever comes next is only peeked at, and is left
-in the socket for the relay.
+in the socket for the relay. With races off, a connection starts this way only so that the server's answer is
+seen, and ``hello`` stays None.
 """
 
 import math
 from typing import Protocol
 
+from lbservice.base.address import Address
 from lbservice.base.clock import Alarm
 from lbservice.net.dial import RACE_DELAY
 from lbservice.net.sockets import Socket, peek, reset
@@ -23,6 +25,7 @@ class Owner(StreamOwner, Protocol):
     """An opening ends in exactly one call to ``relay``, ``race_hello`` or ``ended``, unless it is reset."""
 
     sock: Socket
+    server: Address
     server_sock: Socket
     accepted: float
     opened: float
@@ -103,7 +106,7 @@ class Opening:
 
     def resume(self, data: bytes, server_failed: bool) -> None:
         self._reader = HelloReader()
-        if self._reader.feed(data) is Reading.HELLO:
+        if self._reader.feed(data) is Reading.HELLO and self._context.limits.race_handshakes:
             self.hello = data
             self._wait(RACE_DELAY)
         if server_failed:
@@ -128,7 +131,7 @@ class Opening:
         taken = 0 if reading is Reading.OTHER else self._forward(data)
         if taken < len(data) or not data:
             self._hand_to_relay(sent + taken)
-        elif reading is Reading.HELLO:
+        elif reading is Reading.HELLO and self._context.limits.race_handshakes:
             self.hello = bytes(self._reader.data)
             self._context.registry.hello_seen()
             self._wait(0 if self._server_end else RACE_DELAY)
@@ -154,6 +157,8 @@ class Opening:
         if isinstance(answer, OSError):
             self._note_server_end(Ending.of(answer, on_client=False))
         elif answer:
+            if self._reader:
+                self._context.note_answer_to_hello(self._owner.server, self._owner.server_sock)
             self._hand_to_relay(self.bytes_from_client)
         elif answer is not None:
             self._note_server_end(Ending.SERVER_FINISHED)

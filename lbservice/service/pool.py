@@ -2,14 +2,15 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from twisted.internet.defer import DeferredLock
 
-from lbservice.base.address import Address, as_ip
+from lbservice.base.address import Address, as_ip, parse_address
 from lbservice.base.log import Log
 from lbservice.config.credential_watch import CredentialWatch
-from lbservice.config.credentials import Credentials, connection_inputs
+from lbservice.config.credentials import BLIND_TO_HANGS, Credentials, connection_inputs
 from lbservice.config.settings import PoolSettings
 from lbservice.discovery.membership import Membership
 from lbservice.discovery.pool_discovery import PoolDiscovery
@@ -18,7 +19,8 @@ from lbservice.fleet.member import FleetMember
 from lbservice.health.agent import AgentContext, Agents
 from lbservice.health.known_addresses import KnownAddresses
 from lbservice.health.names import Names
-from lbservice.health.probes import NetworkProbe
+from lbservice.health.pool_probes import PoolProbes
+from lbservice.health.tls_servers import TlsServers
 from lbservice.net.channel import Connector
 from lbservice.net.dial import Dialer
 from lbservice.net.http import HttpClient
@@ -87,6 +89,11 @@ class Pool:
         self._agents = Agents(
             AgentContext(reactor, self.registry, resources.stalls, random.random, self._note_check)
         )
+        self._tls_servers = TlsServers(
+            lambda: self.registry.rows, partial(resources.store.save_soon, name, "tls servers")
+        )
+        if handover is not None:
+            self._tls_servers.restore(map(parse_address, resources.store.saved(name, "tls servers") or ()))
         self._rules = RulesKeeper(reactor, self.registry, resources.lookups)
         self._names = Names(reactor, self.registry, resources.resolver, self._dialer.is_direct)
         self._known = KnownAddresses(
@@ -235,10 +242,15 @@ class Pool:
         warnings += [self._discovery.problem, self._discovery.bypass, *self.steering.warnings]
         warnings += [*self._connector.paths.warnings, self._known.warning]
         warnings += [warning for source in self.sources for warning in source.warnings]
+        credentials = self.credentials
+        if credentials.follows_clients and self._tls_servers:
+            credentials = replace(credentials, check_type="tls")
+        elif credentials.follows_clients and self._proxying.has_relayed_an_answer:
+            warnings.append(str(BLIND_TO_HANGS))
         sources = [source.health for source in self.sources]
         return PoolSetup(
             self.settings,
-            self.credentials,
+            credentials,
             self.listening,
             sources,
             warnings,
@@ -264,8 +276,9 @@ class Pool:
         self._fleet.configure(settings, credentials)
         self._discovery.configure(settings, credentials)
         if self._changed("checks", connection_inputs(settings, credentials)):
-            probe = partial(NetworkProbe, self._connector, settings, credentials)
-            self._agents.adopt(probe, self.registry.servers)
+            probes = PoolProbes(self._connector, settings, credentials, self._tls_servers)
+            self._agents.adopt(probes.make, self.registry.servers)
+            self._proxying.watch_hellos(self._tls_servers if credentials.follows_clients else None)
 
     def _apply_members(self, why: str, actor: str | None) -> None:
         members = self.membership
@@ -281,6 +294,7 @@ class Pool:
         servers = self.registry.servers
         self._agents.follow(servers)
         self._connector.paths.keep_only(servers)
+        self._tls_servers.forget_departed()
         self._names.follow()
         self._follow_names()
         self._witness.review()

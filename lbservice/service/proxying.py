@@ -6,7 +6,7 @@ from lbservice.base.log import Log
 from lbservice.config.settings import PoolSettings
 from lbservice.net.dial import Dial
 from lbservice.proxy.connection import Connection
-from lbservice.proxy.context import Limits, ProxyContext
+from lbservice.proxy.context import HelloWatcher, Limits, ProxyContext
 from lbservice.proxy.factory import ProxyFactory
 from lbservice.registry.registry import Registry
 from lbservice.reporting.narration import RefusalDigest, log_connection
@@ -29,6 +29,13 @@ class Proxying:
             reactor, registry, dial, resources.poller, resources.relay, resources.stalls, self._refusals.note
         )
         self.factory = ProxyFactory(context, resources.descriptors)
+
+    def watch_hellos(self, watcher: HelloWatcher | None) -> None:
+        self.factory.context.hello_watcher = watcher
+
+    @property
+    def has_relayed_an_answer(self) -> bool:
+        return any(traffic.from_server.bytes for traffic in self.factory.traffic.values())
 
     def configure(self, settings: PoolSettings) -> None:
         self.factory.configure(Limits(**{f.name: getattr(settings, f.name) for f in fields(Limits)}))

@@ -181,6 +181,7 @@ _FORMS: dict[str, Any] = {
     "kubeconfig default": SavedAddress,
     "file default": SavedAddress,
     "addresses": dict[str, list[SavedIp]],
+    "tls servers": list[SavedAddress],
     "run": SavedRun,
     "pruning clock": Seconds,
 }

@@ -73,7 +73,6 @@ def test_several_pools_ipv6_and_our_own_address(make_service, make_server, hold)
     assert [hold(service, listen=listen)[0].server for listen in (own, six, chosen)] == ["a", "a", "b"]
     for address in (own, named):
         assert "own listening address" in service.server(address)["warnings"][0]
-    assert "cannot see a hung process" in service.pool()["warnings"][0]
 
 
 def test_sigterm_stops_accepting_gives_a_grace_and_keeps_the_history(balance, make_server, hold):
