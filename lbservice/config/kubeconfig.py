@@ -24,6 +24,10 @@ _KEYS = {
 }
 
 
+class UnsupportedPlugin(BadInput):
+    """The credentials come from a program, which the service never runs."""
+
+
 @dataclass(frozen=True, slots=True)
 class Kubeconfig:
     server: Address
@@ -75,9 +79,8 @@ def _read(document: object, path: Path, context_name: str | None, has_own_creden
         if key in user and not has_own_credentials:
             plugin = Fields(user.raw(key), ["command", "name"], user.path(key), foreign=True)
             name = plugin.get("command", values.text, None) or plugin.get("name", values.text, "")
-            raise user.error(
-                key, f"the plugin {quoted(name)} is not supported; set check.token_file or check.cert"
-            )
+            problem = f"{user.label(key)}: the plugin {quoted(name)} is not supported"
+            raise UnsupportedPlugin(problem, "set check.token_file or check.cert (--token-file, --cert)")
 
     def file(value: object) -> Path:
         # The error for a missing file would repeat it, and it may be a private key.

@@ -190,3 +190,13 @@ def test_only_the_current_clusters_address_is_edited(dump, tmp_path):
         "tls-server-name": "kubernetes",
     }
     assert (json.loads if dump is json.dumps else yaml.safe_load)(edited.text) == document
+
+
+@pytest.mark.parametrize("plugin", [{"exec": {"command": "aws"}}, {"auth-provider": {"name": "oidc"}}])
+def test_a_kubelet_with_a_plugin_is_pointed_to_the_chart(plugin, pki, tmp_path):
+    path = write_kubeconfig(tmp_path / "kubelet.conf", "127.0.0.1:1", pki.ca)
+    document = yaml.safe_load(path.read_text())
+    document["users"][0]["user"] = plugin
+    path.write_text(yaml.safe_dump(document))
+    done = command(tmp_path, "adopt", "--kubeconfig", path, "--dry-run")
+    assert done.returncode == 1 and "Use the chart" in done.stderr and "token_file" not in done.stderr

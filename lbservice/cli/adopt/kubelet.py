@@ -19,7 +19,7 @@ from lbservice.cli.host.sockets import connections_of
 from lbservice.cli.host.units import main_process, systemctl
 from lbservice.config.credentials import SecretReader
 from lbservice.config.files import read_text
-from lbservice.config.kubeconfig import parse_kubeconfig
+from lbservice.config.kubeconfig import UnsupportedPlugin, parse_kubeconfig
 from lbservice.net.tls import ClientTls
 from lbservice.operator.tls import TlsContext
 
@@ -94,6 +94,12 @@ class Kubeconfig:
         except MissingFile as error:
             fix = "join the node first, or give --kubeconfig. On k3s, RKE2, k0s and Talos, use the chart"
             raise BadInput(str(error), fix) from None
+        except UnsupportedPlugin as error:
+            fix = (
+                "adopt must prove a request with the kubelet's own credentials, and runs no plugin. "
+                "Use the chart, which has its own credentials, and list the kubelet's endpoint in steer"
+            )
+            raise BadInput(error.problem, fix) from None
 
     def pointed_at(self, target: Target) -> "Kubeconfig":
         """Edits the YAML's nodes, so that every other value keeps its type and its spelling."""
