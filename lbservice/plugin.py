@@ -174,7 +174,8 @@ class LoadBalancerService(Service):
     def _bind(self, settings: Settings) -> None:
         line, ports, admin = self._new_process.line, self._new_process.ports, settings.admin
         ports.bind_new(settings.pools)
-        self._login = Login(self._folder, admin, ports.bind_site(admin.listen, admin.listen_label, "admin"))
+        bound = ports.bind_site(admin.listen, admin.listen_label, "admin")
+        self._login = Login(self._folder, admin, bound, self._source)
         if settings.monitor:
             ports.bind_site(settings.monitor, settings.monitor_label, "monitor")
         self._pid_file.open(line.offer.pid if line else None)

@@ -25,12 +25,15 @@ SYSTEM_STATE_DIR = Path("/var/lib/lbservice")
 _TIMEOUT = 20.0
 
 
-class _Contact(msgspec.Struct):
+class Contact(msgspec.Struct):
     """What a service leaves in its state folder, for the commands to find it by."""
 
     token_file: str
     url: str = ""
     cert: str | None = None
+    # What it was started with, and in which folder.
+    flags: list[str] | None = None
+    cwd: str = "/"
 
 
 class _Token(NamedTuple):
@@ -58,18 +61,21 @@ class _Token(NamedTuple):
         )
 
 
-def _contact_in(folder: Path) -> _Contact:
+def state_folders(state_dir: str | None) -> list[Path]:
+    return [Path(state_dir)] if state_dir else [user_state_dir(os.environ), SYSTEM_STATE_DIR]
+
+
+def contact_in(folder: Path) -> Contact:
     with suppress(BadInput, msgspec.DecodeError):
-        return msgspec.json.decode(read_file(folder / CONTACT_FILE), type=_Contact)
-    return _Contact(str(folder / TOKEN_FILE))
+        return msgspec.json.decode(read_file(folder / CONTACT_FILE), type=Contact)
+    return Contact(str(folder / TOKEN_FILE))
 
 
 class Client:
     def __init__(
         self, admin: str | None, state_dir: str | None, token_file: str | None, ca: str | None
     ) -> None:
-        folders = [Path(state_dir)] if state_dir else [user_state_dir(os.environ), SYSTEM_STATE_DIR]
-        contacts = [_contact_in(folder) for folder in folders]
+        contacts = [contact_in(folder) for folder in state_folders(state_dir)]
         self._ca = ca
         found = [_Token(c.token_file, parse_address(c.url) if c.url else None, True) for c in contacts]
         self._tokens = [_Token(token_file, None, False)] if token_file else found

@@ -64,6 +64,10 @@ _OTHER_NAMES = {
 }
 
 
+class NoSettings(BadInput):
+    """No flag describes a pool, and there is no file in the usual places."""
+
+
 def _hint_for(typed: str, known: Mapping[str, str]) -> str:
     flags = {fold(word): flag for flag, words in _OTHER_NAMES.items() for word in words.split()}
     settings = {fold(key): f"check.{key}" for key in CHECK_KEYS} | {fold(key): key for key in POOL_KEYS}
@@ -86,7 +90,13 @@ class Flags(usage.Options):
         ("default", None, None, "The server to fall back on."),
         ("policy", None, None, "failover (the default) or spread."),
         ("kubeconfig", None, None, "Supplies the default, the check's credentials and discovery."),
-        ("check", None, None, "tcp, tls, http or https [default: https with TLS flags or a path, else tcp]."),
+        (
+            "check",
+            None,
+            None,
+            "tcp, tls, http or https [default: https with TLS flags or a path; "
+            "else tcp, with a handshake once the clients are seen to speak TLS].",
+        ),
         ("check-path", None, None, "The path that checks ask for [default: /readyz]."),
         ("ca", None, None, "The CA bundle that servers' certificates must verify against."),
         ("cert", None, None, "The client certificate for checks, with its chain."),
@@ -161,19 +171,18 @@ class Flags(usage.Options):
             raise BadInput(f"unknown flag {quoted(typed)}", _hint_for(fold(typed), known))
         return f"--{known[fold(typed)]}{equals}{value}"
 
-    def source(self) -> SettingsLoader:
-        cwd = Path.cwd()
+    def source(self, cwd: Path | None = None) -> SettingsLoader:
+        cwd, words = cwd or Path.cwd(), tuple(self._words)
         overrides = {f"--{flag}": self[flag] or None for flag in _OVERRIDES}
         given = [flag for flag in ("name", *_POOL_FLAGS) if self.get(flag)]
         if self["config"] and given:
             raise BadInput(f"--{given[0]} cannot be combined with --config; put it in the file")
         if not given:
-            files = (
-                [Path(self["config"].strip())] if self["config"] else [f for f in USUAL_FILES if f.exists()]
-            )
+            usual = [file for file in USUAL_FILES if (cwd / file).exists()]
+            files = [Path(self["config"].strip())] if self["config"] else usual
             if not files:
-                raise BadInput(EXAMPLE)
-            return SettingsLoader(cwd / files[0], cwd, overrides=overrides)
+                raise NoSettings(EXAMPLE)
+            return SettingsLoader(cwd / files[0], cwd, overrides=overrides, words=words)
 
         name = Fields({"--name": self["name"]}, ["--name"]).get("--name", pool_name, "api")
         pool: dict[str, Any] = {"check": {}}
@@ -182,4 +191,4 @@ class Flags(usage.Options):
                 table, _, key = setting.rpartition(".")
                 (pool[table] if table else pool)[key] = self[flag]
         labels = {f"pools.{name}.{setting}": f"--{flag}" for flag, setting in _POOL_FLAGS.items()}
-        return SettingsLoader(None, cwd, {name: pool}, labels, overrides)
+        return SettingsLoader(None, cwd, {name: pool}, labels, overrides, words)

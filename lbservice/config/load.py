@@ -54,6 +54,8 @@ class SettingsLoader:
     labels: Mapping[str, str] = field(default_factory=dict)
     # The flags that work beside a file, and win over it.
     overrides: Mapping[str, object] = field(default_factory=dict)
+    # All the flags, from which a command can make this loader again.
+    words: tuple[str, ...] = ()
 
     def load(self, environment: Mapping[str, str] = os.environ) -> Settings:
         if self.file is None:
@@ -148,7 +150,8 @@ def _check_listeners(settings: Settings) -> None:
     if not (is_loopback(admin.listen.host) or admin.cert or admin.allow_plaintext):
         raise BadInput(
             f"{admin.listen_label}: on {admin.listen} the token would cross the network in clear; "
-            "set admin.cert and admin.key, or admin.allow_plaintext"
+            "in a settings file, set admin.cert and admin.key, or admin.allow_plaintext. "
+            "For metrics and probes alone, use monitor.listen (--monitor)"
         )
     listeners = [(admin.listen, admin.listen_label)]
     if settings.monitor:

@@ -5,13 +5,17 @@ from pathlib import Path
 
 from lbservice.base.address import Address
 from lbservice.config.configuration import Configuration
+from lbservice.config.load import SettingsLoader
 from lbservice.config.settings import AdminSettings
 from lbservice.store.folder import TOKEN_FILE, StateFolder
 
 
 class Login:
-    def __init__(self, folder: StateFolder, admin: AdminSettings, bound: Address) -> None:
+    def __init__(
+        self, folder: StateFolder, admin: AdminSettings, bound: Address, source: SettingsLoader
+    ) -> None:
         self._folder = folder
+        self._started_with = {"flags": source.words, "cwd": str(source.cwd)}
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound.host, bound.host)
         self.url = f"{'https' if admin.cert else 'http'}://{Address(host, bound.port)}"
 
@@ -30,7 +34,7 @@ class Login:
         """Blocks."""
         cert = str(admin.cert) if admin.cert else None
         self._folder.write_contact(
-            {"url": self.url, "token_file": str(self._token_file(admin)), "cert": cert}
+            {"url": self.url, "token_file": str(self._token_file(admin)), "cert": cert, **self._started_with}
         )
 
     def _token_file(self, admin: AdminSettings) -> Path:

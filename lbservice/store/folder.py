@@ -83,8 +83,8 @@ class StateFolder:
     def forget_token_problem(self) -> None:
         self._token_problem = None
 
-    def write_contact(self, contact: dict[str, str | None]) -> None:
-        """Tell the command line where the admin site is."""
+    def write_contact(self, contact: dict[str, object]) -> None:
+        """Tell the command line where the admin site is, and how the service was started."""
         path, text = self.path / CONTACT_FILE, json.dumps(contact) + "\n"
         with suppress(OSError):
             # A handover does not wait for the disk to write what it holds already.
