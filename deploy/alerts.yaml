@@ -2,16 +2,28 @@
 groups:
   - name: lbservice
     rules:
-      # 1 or 0, for each node and undrained server. A STANDBY (2) is never FAILED (1). It counts if it is
-      # missing, or if it is the default and passes no check. Up to 0.2.0, every STANDBY is judged by its checks.
+      # 1 or 0, for each node and server. A STANDBY (2) is never FAILED (1), so it is judged by its checks.
+      - record: lbservice:server_down
+        expr: >-
+          lbservice_server_missing == 1
+          or sum without (result) (increase(lbservice_checks_total{result="pass"}[2m])) == bool 0
+          and lbservice_loadbalancer_server_health == 2
+          or lbservice_loadbalancer_server_health == bool 1
+      # The same for the undrained servers. Of the STANDBY ones, only a missing server and the default count.
       - record: lbservice:server_failing
         expr: >-
           (
-            lbservice_server_missing == 1
-            or sum without (result) (increase(lbservice_checks_total{result="pass"}[2m])) == bool 0
-            and lbservice_loadbalancer_server_health == 2 unless lbservice_server_default == 0
+            lbservice:server_down and (lbservice_server_missing == 1 or lbservice_server_default == 1)
             or lbservice_loadbalancer_server_health == bool 1
           ) unless lbservice_server_drained == 1
+      # 1 or 0, for each node: one server is good, and others should be. Draining one of two does not count.
+      - record: lbservice:one_server_left
+        expr: >-
+          (
+            count without (server) (lbservice_loadbalancer_server_health >= 5 unless lbservice_server_drained == 1) == bool 1
+            and ignoring (status) lbservice_pool_status{status="degraded"} == 1
+            and (sum without (server) (lbservice:server_failing) > 0 or sum without (server) (lbservice_server_drained) > 1)
+          ) or 0 * sum without (status) (lbservice_pool_status)
       - record: lbservice:no_good_server
         expr: sum without (status) (lbservice_pool_status{status=~"fallback|down"}) == 1
 
@@ -50,6 +62,28 @@ groups:
         annotations:
           summary: "{{ $value }} nodes have no other server, and use {{ $labels.server }} despite its drain. Do not stop it."
           runbook_url: docs/on-call.md#a-drain-is-in-the-way
+      - alert: LbserviceOneServerLeft
+        expr: avg by (job, name) (lbservice:one_server_left) > 0.5
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Pool {{ $labels.name }} has only one good server left, as seen from {{ $value | humanizePercentage }} of the nodes."
+          runbook_url: docs/on-call.md#only-one-server-is-left
+      # Most of the nodes that follow the fleet must say so, since a node whose watch hangs sees no sign of the roll.
+      - alert: LbserviceRollStopped
+        expr: avg by (job, name) (lbservice_roll_stopped and ignoring (source) lbservice_source_up{source="fleet drains"}) > 0.5
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "A roll of pool {{ $labels.name }} has stopped, and may have left a server drained or down."
+          runbook_url: docs/on-call.md#a-roll-has-stopped
+      - alert: LbserviceDrainedServerDown
+        expr: avg by (job, name, server) (lbservice:server_down and lbservice_server_drained == 1) > 0.5
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.server }} is drained, and has been down for 15 minutes."
+          runbook_url: docs/on-call.md#a-drained-server-stays-down
 
       - alert: LbserviceServerFailed
         expr: avg by (job, name, server) (lbservice:server_failing) > 0.5
@@ -87,14 +121,19 @@ groups:
         annotations:
           summary: "{{ $labels.server }} has been drained for six hours, now on {{ $value }} nodes."
           runbook_url: docs/on-call.md#a-drain-is-in-the-way
+      # The kubelet renews its certificate while a tenth or more of its lifetime is left, however short that is.
       - alert: LbserviceCertificateExpiring
         expr: >-
-          min by (job, name, server) (lbservice_server_certificate_expiry_timestamp_seconds) - time() < 14 * 86400
+          min by (job, name, server) (
+            lbservice_server_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+            < (lbservice_server_certificate_expiry_timestamp_seconds - lbservice_server_certificate_start_timestamp_seconds) / 10
+          )
           or lbservice_client_certificate_expiry_timestamp_seconds - time() < 14 * 86400
-        for: 1h
+          < (lbservice_client_certificate_expiry_timestamp_seconds - lbservice_client_certificate_start_timestamp_seconds) / 10
+        for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The certificate of {{ or $labels.server $labels.instance }} expires within 14 days."
+          summary: "The certificate of {{ or $labels.server $labels.instance }} is at the end of its lifetime, with {{ $value | humanizeDuration }} left."
           runbook_url: docs/on-call.md#a-node-has-a-warning
       - alert: LbserviceSourceFailing
         expr: count by (job, name, source) (lbservice_source_up == 0)

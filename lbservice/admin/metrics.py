@@ -29,6 +29,11 @@ FAMILIES: dict[str, tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], l
     ),
     "server_drained": (_G, _SERVER, "1 while a drain is in force."),
     "server_drain_set_aside": (_G, _SERVER, "1 while a drain is set aside on this node."),
+    "server_certificate_start_timestamp_seconds": (
+        _G,
+        _SERVER,
+        "When the server's certificate became valid.",
+    ),
     "server_certificate_expiry_timestamp_seconds": (_G, _SERVER, "When the server's certificate expires."),
     "server_missing": (_G, _SERVER, "1 while it fails, after discovery dropped it and nothing replaced it."),
     "server_default": (_G, _SERVER, "1 for the pool's default server."),
@@ -46,6 +51,7 @@ FAMILIES: dict[str, tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], l
     "refused_connections": (_C, [*_POOL, "reason"], "Clients that got no server."),
     "pool_status": (_G, [*_POOL, "status"], "1 for the pool's present status."),
     "pool_warnings": (_G, _POOL, "Warnings on the pool and its servers."),
+    "client_certificate_start_timestamp_seconds": (_G, _POOL, "When the checks' certificate became valid."),
     "client_certificate_expiry_timestamp_seconds": (_G, _POOL, "When the checks' own certificate expires."),
     "source_up": (_G, [*_POOL, "source"], "1 while discovery, or the fleet's ConfigMap, is being followed."),
     "pod_connections": (_G, _SERVER, "Those of the server's connections that are from pods."),
@@ -74,6 +80,8 @@ def _pool_samples(pool: PoolSnapshot, counters: PoolCounters) -> Iterator[Sample
         yield "server_default", labels, server.default
         yield "server_suspect", labels, server.suspect
         yield "server_held_down", labels, server.hold is not None
+        if server.certificate_start is not None:
+            yield "server_certificate_start_timestamp_seconds", labels, server.certificate_start
         if server.certificate_expiry is not None:
             yield "server_certificate_expiry_timestamp_seconds", labels, server.certificate_expiry
         # The zeros are there so that an alert on a rate sees the first increase.
@@ -95,7 +103,8 @@ def _pool_samples(pool: PoolSnapshot, counters: PoolCounters) -> Iterator[Sample
     yield from (("refused_connections", [name, why], counters.refused[why]) for why in ("no server", "limit"))
     yield from (("pool_status", [name, status.value], status is pool.status) for status in Status)
     yield "pool_warnings", [name], len(pool.warnings) + sum(len(server.warnings) for server in pool.servers)
-    if pool.client_certificate_expiry is not None:
+    if pool.client_certificate_start is not None and pool.client_certificate_expiry is not None:
+        yield "client_certificate_start_timestamp_seconds", [name], pool.client_certificate_start
         yield "client_certificate_expiry_timestamp_seconds", [name], pool.client_certificate_expiry
     yield from (("source_up", [name, source.name], not source.failing) for source in pool.sources)
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 
+from lbservice.base.validity import Validity
+
 
 class Outcome(StrEnum):
     PASSED = "passed"
@@ -62,8 +64,12 @@ class Finding:
     outcome: Outcome
     detail: str
     warning: str | None = None
-    certificate_expiry: float | None = None
+    certificate: Validity | None = None
     cause: Cause | None = None
+
+    @property
+    def certificate_expiry(self) -> float | None:
+        return self.certificate.expiry if self.certificate else None
 
 
 class Fault(Exception):

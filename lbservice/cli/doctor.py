@@ -70,8 +70,8 @@ def _examine_settings(network: Network, report: Report, served: set[str]) -> Non
             report.add(PROBLEM, "listen", error.problem, error.fix or "choose another address")
     for concern in credentials.concerns:
         report.add(WARNING, "settings", concern.problem, concern.fix or "give a CA, and verify against it")
-    if (tls := credentials.access.tls) and tls.client_expiry:
-        report.expiry("client cert", tls.client_expiry, "renew the checks' client certificate")
+    if (tls := credentials.access.tls) and tls.client_validity:
+        report.expiry("client cert", tls.client_validity, "renew the checks' client certificate")
 
 
 async def _examine_source(reactor: Reactor, source: Source, report: Report, step: str) -> None:

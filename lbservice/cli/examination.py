@@ -9,6 +9,7 @@ from lbservice.base.address import Address, as_ip, is_wildcard
 from lbservice.base.clock import within
 from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.base.text import rfc3339, span
+from lbservice.base.validity import Validity
 from lbservice.cli.advice import fix_for
 from lbservice.cli.oneshot import Network
 from lbservice.health.probes import NetworkProbe
@@ -40,10 +41,11 @@ class Report:
     def add(self, verdict: str, step: str, found: str, fix: str = "") -> None:
         self.lines.append(Line(verdict, step, found, fix))
 
-    def expiry(self, step: str, when: float, fix: str) -> None:
-        left = when - time.time()
-        found = f"{'expires' if left > 0 else 'expired'} on {rfc3339(when)[:10]}"
-        if left > _SOON:
+    def expiry(self, step: str, validity: Validity, fix: str) -> None:
+        now = time.time()
+        left = validity.expiry - now
+        found = f"{'expires' if left > 0 else 'expired'} on {rfc3339(validity.expiry)[:10]}"
+        if not validity.is_ending(now, _SOON):
             self.add(OK, step, f"{found}, in {span(left)}")
         else:
             self.add(WARNING if left > 0 else PROBLEM, step, found, fix)
@@ -74,7 +76,7 @@ class Examination:
             fix = self._if_gone if is_gone and self._if_gone else fix_for(fault)
             self._report.add(PROBLEM, self._step, fault.detail, fix)
         if self._certificate is not None:
-            self._report.expiry("expiry", self._certificate.expiry, "renew the server's certificate")
+            self._report.expiry("expiry", self._certificate.validity, "renew the server's certificate")
             await self._coverage(self._certificate)
         return self._report
 

@@ -91,7 +91,7 @@ def _check_that_pools_have_servers(configuration: Configuration, state_dir: Path
 def _pool_document(pool: PoolSettings, credentials: Credentials) -> dict[str, Any]:
     check, access = pool.check, credentials.access
     default = pool.default or credentials.kubeconfig_server
-    held = {"client certificate": access.tls and access.tls.client_expiry, "token": access.token}
+    held = {"client certificate": access.tls and access.tls.client_validity, "token": access.token}
     return {
         "listen": list(map(str, pool.listen)),
         "servers": list(map(str, pool.servers)),

@@ -41,11 +41,11 @@ def read_answer(response: Response) -> Finding:
 
 
 def _describe_lapse(access: ServerAccess) -> str:
-    expiry = access.tls.client_expiry if access.tls else None
-    if expiry and expiry < time.time():
-        lapse = f"the checks' client certificate expired on {rfc3339(expiry)[:10]}"
+    validity = access.tls.client_validity if access.tls else None
+    if validity and validity.expiry < time.time():
+        lapse = f"the checks' client certificate expired on {rfc3339(validity.expiry)[:10]}"
     else:
-        sent = ["client certificate"] * bool(expiry) + ["token"] * bool(access.token and access.verifies)
+        sent = ["client certificate"] * bool(validity) + ["token"] * bool(access.token and access.verifies)
         lapse = f"it refuses the checks' {' and '.join(sent)}"
     return f"{lapse}, so it is asked without credentials; renew them"
 
@@ -104,7 +104,7 @@ class NetworkProbe:
             self.disconnect()
             raise
         certificate = self._client.certificate or (self._traffic_port or self._client).certificate
-        return replace(finding, certificate_expiry=certificate.expiry if certificate else None)
+        return replace(finding, certificate=certificate.validity if certificate else None)
 
     async def _greet(self) -> Finding:
         await self._client.greet()

@@ -11,6 +11,7 @@ from datetime import datetime
 from OpenSSL import crypto
 
 from lbservice.base.address import as_ip
+from lbservice.base.validity import Validity
 
 # Object identifiers, as the hex of their DER content.
 _ALT_NAMES, _BASIC_CONSTRAINTS, _NAME_CONSTRAINTS, _USAGES = "551d11", "551d13", "551d1e", "551d25"
@@ -27,7 +28,7 @@ class Certificate:
     subject: bytes
     dns_names: tuple[str, ...]
     ips: tuple[str, ...]
-    expiry: float
+    validity: Validity
     may_serve: bool
     may_sign: bool
     constrains_names: bool
@@ -68,19 +69,23 @@ def read_certificate(loaded: crypto.X509) -> Certificate:
     ips = [ipaddress.ip_address(packed) for tag, packed in names if tag == _IP_ADDRESS]
     (_, key_usage), *_ = _elements(extensions[_KEY_USAGE]) if _KEY_USAGE in extensions else [(0, b"")]
     key_may_sign = not any(key_usage[1:]) or bool(key_usage[1] & _CERTIFICATE_SIGNING)
-    end = (loaded.get_notAfter() or b"").decode()
     return Certificate(
         issuer=issuer,
         subject=subject,
         dns_names=tuple(name.decode() for tag, name in names if tag == _DNS_NAME),
         ips=tuple(str(getattr(ip, "ipv4_mapped", None) or ip) for ip in ips),
-        expiry=datetime.fromisoformat(f"{end[:8]}T{end[8:]}").timestamp(),
+        validity=Validity(_time(loaded.get_notBefore()), _time(loaded.get_notAfter())),
         may_serve=not usages or any(oid.hex() in _SERVER_USAGES for _, oid in usages),
         # Version 1 has no extensions with which to say so.
         may_sign=(_is_true(constraints) and key_may_sign) or not has_version,
         constrains_names=_NAME_CONSTRAINTS in extensions,
         has_foreign_critical_extension=not all(oid.startswith(_STANDARD) for oid in critical),
     )
+
+
+def _time(stamp: bytes | None) -> float:
+    text = (stamp or b"").decode()
+    return datetime.fromisoformat(f"{text[:8]}T{text[8:]}").timestamp()
 
 
 def _is_true(elements: list[tuple[int, bytes]]) -> bool:

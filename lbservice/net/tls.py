@@ -25,6 +25,7 @@ from lbservice.base.address import as_ip
 from lbservice.base.errors import BadInput
 from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.base.text import printable
+from lbservice.base.validity import Validity
 from lbservice.net.certificate import Certificate, read_certificate
 
 _PEM_CERTIFICATE = re.compile(rb"-----BEGIN (?:X509 )?CERTIFICATE-----[^-]*(?:-----END [A-Z0-9 ]+-----)?")
@@ -87,8 +88,8 @@ def _converted(certificate: crypto.X509) -> x509.Certificate:
         return certificate.to_cryptography()
 
 
-def use_key_pair(context: SSL.Context, cert: Pem, key: Pem) -> float:
-    """Present this certificate, with its intermediates. Returns when it expires."""
+def use_key_pair(context: SSL.Context, cert: Pem, key: Pem) -> Validity:
+    """Present this certificate, with its intermediates. Returns when it is valid."""
     loaded, *chain = cert.certificates()
     try:
         leaf = _converted(loaded)
@@ -105,7 +106,7 @@ def use_key_pair(context: SSL.Context, cert: Pem, key: Pem) -> float:
         raise BadInput(
             f"{key.source} is not a usable key for {cert.source}: {describe_tls_error(error)}"
         ) from None
-    return leaf.not_valid_after_utc.timestamp()
+    return Validity(leaf.not_valid_before_utc.timestamp(), leaf.not_valid_after_utc.timestamp())
 
 
 def _new_context() -> SSL.Context:
@@ -141,7 +142,8 @@ class ClientTls:
                 self._by_subject.setdefault(fields.subject, []).append((authority, fields))
         if verify and ca is None:
             self.context.set_default_verify_paths()
-        self.client_expiry = use_key_pair(self.context, cert, key or cert) if cert else None
+        self.client_validity = use_key_pair(self.context, cert, key or cert) if cert else None
+        self.client_expiry = self.client_validity.expiry if self.client_validity else None
 
     def has_issuer_of(self, leaf: crypto.X509, issuer_name: bytes) -> bool:
         """Go tries every CA with the issuer's name. OpenSSL tries one, and only if its key id matches.

@@ -60,10 +60,12 @@ class PoolReader:
         now, offset = self._clock.seconds(), self._wall.at(0)
         choice, pods = registry.choice(), setup.pods()
         tls, discovery = setup.credentials.access.tls, setup.settings.discovery
-        expiry = tls.client_expiry if tls else None
+        validity = tls.client_validity if tls else None
         warnings = [
             *setup.warnings,
-            explain.expiry_warning("the checks' client certificate", expiry, now + offset),
+            explain.expiry_warning(
+                "the checks' client certificate", validity.expiry if validity else None, now + offset
+            ),
             *explain.pool_warnings(registry, discovery.needs_no_server),
         ]
         shown = registry.rows if only is None else [a for a in only if a in registry.rows]
@@ -85,7 +87,8 @@ class PoolReader:
             ),
             warnings=tuple(filter(None, warnings)),
             sources=tuple(_source(health, offset) for health in setup.sources),
-            client_certificate_expiry=None if expiry is None else Time(expiry),
+            client_certificate_start=Time(validity.start) if validity else None,
+            client_certificate_expiry=Time(validity.expiry) if validity else None,
             last_incident=self._digest.of(self.name).news(now + offset),
             absent_drains=tuple(str(a) for a in registry.drains.local if a not in registry.rows),
             servers=tuple(self._server(address, now, offset, setup.flows_on) for address in shown),

@@ -92,6 +92,7 @@ class ServerSnapshot(Struct, frozen=True):
     )
     pod_connections: Annotated[int, Meta(description="Those of its connections that are from pods.")] = 0
     left_busy: Annotated[int, Meta(description="Those that a roll left open, as they were never quiet.")] = 0
+    certificate_start: Time | None = None
 
     @classmethod
     def gone(cls, address: str, drain: DrainSnapshot | None) -> "ServerSnapshot":
@@ -207,6 +208,7 @@ class PoolSnapshot(Struct, frozen=True):
     servers: tuple[ServerSnapshot, ...]
     strict: bool = False
     stampede_guard_until: Time | None = None
+    client_certificate_start: Time | None = None
     pods: PodsSnapshot | None = None
     steer: tuple[EndpointSnapshot, ...] = ()
     drain_coverage: Annotated[str | None, Meta(description="Whether a drain covers pods.")] = None

@@ -63,6 +63,7 @@ def test_forms_and_notices_say_what_happened(balance, make_server, hold, tmp_pat
     )
     page = operator.send(f"{of_a}/drain", timeout="2h", reason="kernel")
     assert f"{a} is drained." in page and "kernel. 2 connections still open. The deadline is in" in page
+    assert f'aria-label="Drain {a}"' in operator.get("/").text
     assert "It is drained already." in words(operator.get(f"/pools/api/{of_a}/drain"))
 
     for action in ("drain", "remove"):

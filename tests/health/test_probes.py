@@ -81,7 +81,7 @@ async def test_answers_are_read(answer, outcome, words, make_server, probe_for):
     server.readiness = answer
     finding = await result(probe_for(server.address))
     assert finding.outcome is outcome and words in finding.detail
-    assert finding.certificate_expiry > datetime.now(UTC).timestamp()
+    assert finding.certificate.expiry > datetime.now(UTC).timestamp()
 
 
 @twisted_test

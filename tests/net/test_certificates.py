@@ -187,7 +187,7 @@ def test_a_client_certificate_may_be_short_and_carry_a_root_with_serial_0(tmp_pa
     pem = Cert("client", usages(c.CLIENT_AUTH), issuer=ca, key=c.rsa_key(1024)).write(tmp_path / "pem", ca)
     with warnings.catch_warnings(action="error"):
         credentials = load_credentials(PoolSettings("api", check=CheckSettings("https", ca=pem, cert=pem)))
-    assert credentials.access.tls.client_expiry
+    assert credentials.access.tls.client_validity
 
 
 @pytest.mark.parametrize(
