@@ -14,10 +14,11 @@ from lbservice.base.errors import BadInput, MissingFile, UserError, blaming
 from lbservice.base.text import span
 from lbservice.cli.host.fit import check_fit, state_dir_of
 from lbservice.cli.oneshot import Network, run_once
+from lbservice.cli.running import running_settings
 from lbservice.config.configuration import Configuration
 from lbservice.config.credentials import Credentials, NoFleetCredentials
 from lbservice.config.files import read_text
-from lbservice.config.flags import Flags
+from lbservice.config.flags import Flags, NoSettings
 from lbservice.config.load import SettingsLoader
 from lbservice.config.settings import PoolSettings
 from lbservice.discovery.file import parse_server_file
@@ -26,17 +27,23 @@ from lbservice.reporting.narration import describe_list
 from lbservice.store.database import peek
 from lbservice.store.folder import DATABASE_FILE
 from lbservice.terminal.exits import Exit
-from lbservice.terminal.output import say, write
+from lbservice.terminal.output import note, say, write
 
 
 def read_flags(words: Sequence[str]) -> SettingsLoader:
-    """A lone word is taken for the file."""
+    """A lone word is taken for the file. With no settings at all, those of a running service are used."""
     flags = Flags()  # type: ignore[no-untyped-call]
     try:
         flags.parseOptions(["--config", *words] if words and not words[0].startswith("-") else list(words))
     except UsageError as error:
         raise BadInput(str(error)) from None
-    return flags.source()
+    try:
+        return flags.source()
+    except NoSettings:
+        if (source := running_settings(flags["state-dir"])) is None:
+            raise
+    note("Using the settings of the service that is running.")
+    return source
 
 
 def write_json(document: object) -> None:
@@ -111,7 +118,7 @@ def _pool_document(pool: PoolSettings, credentials: Credentials) -> dict[str, An
     }
 
 
-def _print_pool(pool: PoolSettings, document: dict[str, Any]) -> None:
+def _print_pool(pool: PoolSettings, document: dict[str, Any], follows_clients: bool) -> None:
     check, servers = pool.check, describe_list(document["servers"], document["default"])
     path = f" of {check.path}" if document["check"]["path"] else ""
     say(f"{pool.name}: {' '.join(document['listen'])} -> {servers}")
@@ -123,6 +130,8 @@ def _print_pool(pool: PoolSettings, document: dict[str, Any]) -> None:
         f"  {document['check']['type']} check{path} every {span(check.interval)}; "
         f"timeout {span(check.timeout)}; fall {check.fall}; rise {check.rise}"
     )
+    if follows_clients:
+        say("  the check makes a TLS handshake too, once the clients are seen to speak TLS")
     held = ", ".join(document["credentials"]) or "none"
     say(f"  credentials: {held}; discovery: {pool.discovery.type}; fleet: {pool.fleet or 'off'}")
     for warning in document["warnings"]:
@@ -156,7 +165,7 @@ def check_config(words: Sequence[str]) -> int:
     say("The settings are valid.")
     say(f"admin: {admin}; state: {settings.state_dir}" + (f"; monitor: {monitor}" if monitor else ""))
     for name, pool in settings.pools.items():
-        _print_pool(pool, pools[name])
+        _print_pool(pool, pools[name], credentials[name].follows_clients)
     for warning in warnings:
         say(f"warning: {warning}")
     return Exit.DONE

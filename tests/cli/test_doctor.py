@@ -72,3 +72,22 @@ def test_a_kubeconfig_that_names_only_us_needs_a_saved_default(make_service, mak
     service.start()
     advised = command(service.folder, *words.split(), "--state-dir", service.state)
     assert (advised.returncode, service.pool()["default"]) == (0, None), advised.stderr
+
+
+def test_with_no_settings_it_takes_those_of_the_running_service(make_service, make_server, pki, tmp_path):
+    server, service = make_server(), make_service()
+    (service.folder / "relative.crt").write_bytes(pki.ca.read_bytes())
+    in_pod = {"STATE_DIRECTORY": str(service.state)}
+    flags = ["--listen", service.listen, "--admin", service.admin, "--server", server, "--ca", "relative.crt"]
+    service.start(flags, env=in_pod)
+
+    for done in (
+        command(tmp_path, "doctor", **in_pod),
+        command(tmp_path, "doctor", "--state-dir", service.state),
+    ):
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert f"lbservice listens on {service.listen}" in done.stdout and "verified as" in done.stdout
+    assert str(server) in command(tmp_path, "check-config", **in_pod).stdout
+
+    service.stop()
+    assert "no settings" in command(tmp_path, "doctor", **in_pod).stderr
