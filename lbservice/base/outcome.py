@@ -12,6 +12,8 @@ class Outcome(StrEnum):
     UNAUTHORIZED = "unauthorized"
     # The server has announced that it is shutting down.
     SHUTDOWN = "shutdown"
+    # Only in a strict pool: the server answers that it is not the one to use, as a database's replica does.
+    DECLINED = "declined"
     REFUSED = "refused"
     TIMEOUT = "timeout"
     ERROR = "error"
@@ -33,6 +35,8 @@ class Cause(Enum):
     PROXY_TLS = auto()
     NOT_TLS = auto()
     NOT_HTTP = auto()
+    # The server closed or reset the connection, in place of a whole answer.
+    HUNG_UP = auto()
     UNTRUSTED = auto()
     WRONG_NAME = auto()
     EXPIRED = auto()

@@ -6,8 +6,9 @@ _BY_CAUSE = {
     Cause.NO_SUCH_NAME: "correct the name, add it to DNS or /etc/hosts, or use an IP address",
     Cause.PROXY: "check the proxy setting, and that the proxy runs and allows this port",
     Cause.PROXY_TLS: "check that the proxy speaks TLS, and that this host or check.ca trusts its certificate",
-    Cause.NOT_TLS: "the port does not speak TLS; use an http or tcp check",
-    Cause.NOT_HTTP: "the port does not speak plain HTTP; use an https, tls or tcp check",
+    Cause.NOT_TLS: "the port does not speak TLS; correct the server's port, or remove the TLS settings",
+    Cause.NOT_HTTP: "the port does not speak HTTP/1.1; correct the server's port",
+    Cause.HUNG_UP: "check the server's port and whether it speaks TLS, and see the server's own log",
     Cause.UNTRUSTED: "set check.ca (--ca) to the CA that signed the server's certificate",
     Cause.WRONG_NAME: "add that name to the certificate, or set check.server_name to one that it has",
     Cause.EXPIRED: "renew the server's certificate",
@@ -25,7 +26,7 @@ _BY_CAUSE = {
     ),
     Cause.FORBIDDEN: "give credentials that may read the list",
     Cause.NO_SUCH_PATH: "correct check.path (--check-path)",
-    Cause.BAD_REQUEST: "if the port speaks TLS, use an https check",
+    Cause.BAD_REQUEST: "the server rejects the request; check whether the port speaks TLS",
     Cause.NOT_READY: "the server says that it is not ready; see its own log",
     Cause.LEARNER: "promote it with etcdctl member promote, or take it off the list",
     Cause.NO_SPACE: "compact, defragment and disarm it",
@@ -35,7 +36,10 @@ _BY_OUTCOME = {
     Outcome.REFUSED: "start the server, or correct its port",
     Outcome.UNAUTHORIZED: "set check.cert, check.token_file or kubeconfig; until then only a hang is seen",
     Outcome.SHUTDOWN: "wait for the server to come back",
-    Outcome.TIMEOUT: "check routes and firewalls between this node and the server, and that it is not hung",
+    Outcome.TIMEOUT: (
+        "check routes and firewalls between this node and the server, that it is not hung, "
+        "and that the check's type fits the port"
+    ),
 }
 _OTHERWISE = "check the address and the check's type, and see the server's own log"
 

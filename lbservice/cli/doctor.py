@@ -124,7 +124,12 @@ async def _examine_pool(network: Network, saved: Saved, served: set[str]) -> lis
         role = "listed" if server in members.listed else "default" if server == members.default else "standby"
         if_gone = _if_gone(network, server, bool(members.listed)) if role == "default" else ""
         running.append(slots.run(Examination(network, server, role, if_gone).run))
-    return [report, *[await examination for examination in running]]
+    examined = [await examination for examination in running]
+    outcomes = {of_server.outcome for of_server in examined}
+    if Outcome.DECLINED in outcomes and Outcome.PASSED not in outcomes:
+        fix = f"see why the servers have no leader, or correct {pool.label('check.path')}"
+        report.add(PROBLEM, "servers", "none passes its check, so every client is refused", fix)
+    return [report, *examined]
 
 
 def _reports(words: Sequence[str]) -> list[Report]:

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from lbservice.base.address import Address, as_ip, is_wildcard
 from lbservice.base.clock import within
-from lbservice.base.outcome import Cause, Fault, Outcome
+from lbservice.base.outcome import Cause, Fault, Finding, Outcome
 from lbservice.base.text import rfc3339, span
 from lbservice.base.validity import Validity
 from lbservice.cli.advice import fix_for
 from lbservice.cli.oneshot import Network
 from lbservice.health.probes import NetworkProbe
+from lbservice.health.wrong_port import wrong_port_advice
 from lbservice.net.certificate import Certificate
 from lbservice.net.dial import knock
 from lbservice.net.http import HttpClient
@@ -37,6 +38,8 @@ class Report:
     server: Address | None = None
     role: str | None = None
     lines: list[Line] = field(default_factory=list)
+    # What the server's check came to, if the examination got that far.
+    outcome: Outcome | None = None
 
     def add(self, verdict: str, step: str, found: str, fix: str = "") -> None:
         self.lines.append(Line(verdict, step, found, fix))
@@ -73,12 +76,27 @@ class Examination:
         except (Fault, TimeoutError) as error:
             fault = error if isinstance(error, Fault) else Fault(Outcome.TIMEOUT, "timed out")
             is_gone = self._step in ("name", "connection") and fault.cause is not Cause.PROXY
-            fix = self._if_gone if is_gone and self._if_gone else fix_for(fault)
+            fix = self._if_gone if is_gone and self._if_gone else self._fix_for(fault)
             self._report.add(PROBLEM, self._step, fault.detail, fix)
         if self._certificate is not None:
             self._report.expiry("expiry", self._certificate.validity, "renew the server's certificate")
-            await self._coverage(self._certificate)
+            if self._is_clients_certificate:
+                await self._coverage(self._certificate)
         return self._report
+
+    def _fix_for(self, found: Fault | Finding) -> str:
+        check_type = self._network.credentials.check_type
+        return wrong_port_advice(self._pool, check_type, found.cause) or fix_for(found)
+
+    @property
+    def _is_clients_certificate(self) -> bool:
+        """A health port of its own may have a certificate that no client ever sees."""
+        check = self._pool.check
+        return (
+            check.type == "http"
+            or check.port in (None, self._server.port)
+            or self._pool.discovery.type == "etcd"
+        )
 
     async def _name(self) -> None:
         host, proxy = self._server.host, self._network.credentials.proxy
@@ -133,9 +151,12 @@ class Examination:
         finding = await probe.check()
         took = time.monotonic() - began
         probe.disconnect()
-        if finding.outcome is not Outcome.PASSED:
+        self._report.outcome = finding.outcome
+        if finding.outcome is Outcome.DECLINED:
+            self._report.add(OK, self._step, f"passive, so it gets no client ({finding.detail})")
+        elif finding.outcome is not Outcome.PASSED:
             verdict = WARNING if finding.outcome is Outcome.UNAUTHORIZED else PROBLEM
-            self._report.add(verdict, self._step, finding.detail, fix_for(finding))
+            self._report.add(verdict, self._step, finding.detail, self._fix_for(finding))
         elif took > self._pool.check.timeout:
             found = f"{finding.detail}, but only after {span(took)}"
             self._report.add(PROBLEM, self._step, found, "raise check.timeout, or relieve the server")

@@ -1,15 +1,16 @@
 """The running service's probes. They add what only a whole pool can know to those of ``probes.py``."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lbservice.base.address import Address
-from lbservice.base.outcome import Finding
+from lbservice.base.outcome import Cause, Fault, Finding, Outcome
 from lbservice.config.credentials import Credentials
 from lbservice.config.settings import PoolSettings
 from lbservice.health.agent import Probe
 from lbservice.health.handshake_probe import HandshakeProbe
 from lbservice.health.probes import NetworkProbe
 from lbservice.health.tls_servers import TlsServers
+from lbservice.health.wrong_port import AMBIGUOUS, wrong_port_advice
 from lbservice.net.channel import Connector
 
 
@@ -21,9 +22,16 @@ class PoolProbes:
     pool: PoolSettings
     credentials: Credentials
     tls_servers: TlsServers
+    # One pass shows that the check's type is right.
+    has_passed: bool = False
 
     def make(self, server: Address) -> Probe:
         return _PoolProbe(self, server)
+
+    def advice_for(self, cause: Cause | None) -> str | None:
+        if self.has_passed and cause in AMBIGUOUS:
+            return None
+        return wrong_port_advice(self.pool, self.credentials.check_type, cause)
 
 
 class _PoolProbe:
@@ -41,6 +49,18 @@ class _PoolProbe:
         self._usual.disconnect()
 
     async def check(self) -> Finding:
+        probes = self._probes
+        try:
+            finding = await self._check()
+        except Fault as fault:
+            if not (advice := probes.advice_for(fault.cause)):
+                raise
+            return Finding(fault.outcome, fault.detail, advice, cause=fault.cause)
+        probes.has_passed |= finding.outcome is Outcome.PASSED
+        advice = probes.advice_for(finding.cause)
+        return replace(finding, warning=advice) if advice else finding
+
+    async def _check(self) -> Finding:
         probes, self._busy = self._probes, self._usual
         if not (probes.credentials.follows_clients and self._server in probes.tls_servers):
             return await self._usual.check()

@@ -25,7 +25,7 @@ _LEARNER_DEADLINE = 0.8
 _LEARNER_TRIES = 3
 
 
-def read_answer(response: Response) -> Finding:
+def read_answer(response: Response, is_strict: bool = False) -> Finding:
     status, body = response.status, response.body
     if 200 <= status < 300:
         return Finding(Outcome.PASSED, f"HTTP {status}")
@@ -37,7 +37,10 @@ def read_answer(response: Response) -> Finding:
     telling = b"; ".join(_FAILED_PART.findall(body)[:5]) or body[:1000]
     excerpt = printable(" ".join(telling.decode(errors="replace").split()), 200)
     cause = {400: Cause.BAD_REQUEST, 404: Cause.NO_SUCH_PATH}.get(status, Cause.NOT_READY)
-    return Finding(Outcome.ERROR, f"HTTP {status}: {excerpt}" if excerpt else f"HTTP {status}", cause=cause)
+    # The codes up to 405 say that the check is wrong, and the other 5xx that something is broken.
+    declines = is_strict and (status == 503 or 405 < status < 500)
+    detail = f"HTTP {status}: {excerpt}" if excerpt else f"HTTP {status}"
+    return Finding(Outcome.DECLINED if declines else Outcome.ERROR, detail, cause=cause)
 
 
 def _describe_lapse(access: ServerAccess) -> str:
@@ -58,6 +61,7 @@ class NetworkProbe:
     ) -> None:
         check, access = pool.check, credentials.check_access
         self._clock, self._timeout = connector.reactor, check.timeout
+        self._is_strict = pool.strict
         self._path = None
         if credentials.check_type in ("http", "https"):
             # The kubeconfig's path may have been written into the check's already.
@@ -121,10 +125,12 @@ class NetworkProbe:
             # Credentials that have lapsed get 401 whatever the server's health. Having none may not.
             self._busy = self._anonymous
             response = await self._anonymous.fetch("GET", path, MOST_BYTES)
-            return replace(read_answer(response), warning=_describe_lapse(self._client.access))
-        finding, etcd = read_answer(response), _ETCD_HEALTH.match(response.body)
-        if etcd is None:
-            return finding
+            return replace(
+                read_answer(response, self._is_strict), warning=_describe_lapse(self._client.access)
+            )
+        if not _ETCD_HEALTH.match(response.body):
+            return read_answer(response, self._is_strict)
+        finding = read_answer(response)
         # etcd fails /health on a full database, yet serves the reads and deletes that will fix it.
         if finding.outcome is Outcome.ERROR:
             path += f"{'&' if '?' in path else '?'}exclude=NOSPACE"

@@ -15,7 +15,7 @@ from zope.interface import implementer
 
 from lbservice.base.address import Address
 from lbservice.base.clock import Alarm, Reactor
-from lbservice.base.outcome import Fault, Outcome
+from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.net.dial import Dial, Options, connect
 from lbservice.net.paths import Paths
 from lbservice.net.tls import ClientTls, Handshake
@@ -122,7 +122,8 @@ class Channel(Protocol):
         if self._handshake and isinstance(error, SSL.Error):
             return self._handshake.fault_of(error)
         how = "reset" if self.socket_transport.error else "closed"
-        return Fault(Outcome.ERROR, f"connection {how}" + ("" if self._secured else " in the TLS handshake"))
+        when = "" if self._secured else " in the TLS handshake"
+        return Fault(Outcome.ERROR, f"connection {how}{when}", Cause.HUNG_UP)
 
     def handshakeCompleted(self) -> None:
         self._secured = True

@@ -210,7 +210,9 @@ class HttpClient:
                 event = self._http.next_event()
             except h11.RemoteProtocolError as error:
                 if self._http.trailing_data[1]:
-                    raise Fault(Outcome.ERROR, "connection closed before a whole answer") from None
+                    raise Fault(
+                        Outcome.ERROR, "connection closed before a whole answer", Cause.HUNG_UP
+                    ) from None
                 detail = f"its answer is not HTTP: {printable(str(error), 80)}"
                 raise Fault(Outcome.ERROR, detail, Cause.NOT_HTTP) from None
             if event is not h11.NEED_DATA:

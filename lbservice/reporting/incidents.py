@@ -3,6 +3,7 @@
 import math
 from collections import deque
 
+from lbservice.base.outcome import Outcome
 from lbservice.base.whereabouts import Whereabouts
 from lbservice.registry.events import Kind, Reason
 from lbservice.registry.states import GOOD_STATES, State
@@ -63,7 +64,9 @@ class IncidentTracker:
             self._resume(record)
         has_fallen = kind == Kind.OUTAGE or (kind == Kind.TRANSITION and record.state == State.FAILED.name)
         joins_failed = kind == Kind.ADDED and record.cause and not self._is_out(record.server)
-        if has_fallen or joins_failed:
+        if (has_fallen or joins_failed or kind == Kind.RETURN) and record.cause == Outcome.DECLINED:
+            self._turn_passive(record)
+        elif has_fallen or joins_failed:
             self._fail(record)
         elif kind in (*OF_A_SERVER, Kind.REFUSED):
             self._count(record)
@@ -101,7 +104,17 @@ class IncidentTracker:
             if incident and earlier and earlier.incident is incident and len(incident.outages) >= _CROWDED:
                 incident = None
             self._enter(outage, incident or self._begin(record), record)
-        self._outages[record.server] = outage
+        self._remember(outage)
+
+    def _turn_passive(self, record: Record) -> None:
+        """That is no outage. It joins an incident only if the server had clients, who must then move."""
+        if self._is_out(record.server):
+            self._end(self._outages[record.server], OutageEnding.BACK, record)
+        else:
+            self._remember(Outage([record], ending=OutageEnding.BACK, ended=record.time))
+
+    def _remember(self, outage: Outage) -> None:
+        self._outages[outage.fall.server] = outage
         if len(self._outages) > _MOST_SERVERS:
             del self._outages[next(iter(self._outages))]
 

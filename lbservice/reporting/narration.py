@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from lbservice.base.address import Address
 from lbservice.base.clock import Alarm, Clock
 from lbservice.base.log import Log
+from lbservice.base.outcome import Outcome
 from lbservice.base.text import span
 from lbservice.proxy.connection import Connection
 from lbservice.registry.events import Event, Kind, Reason
@@ -61,6 +62,8 @@ def log_event(log: Log, pool: str, event: Event) -> None:
             line = f"No longer draining server {server} ({cause})"
         case Kind.FAILBACK:
             line = f"Failing back to server {server} ({cause})"
+        case Kind.RETURN if event.cause is Outcome.DECLINED:
+            line = f"Server {server} answers again, and is passive ({event.detail})"
         case Kind.REFUSED:
             # ``RefusalDigest`` logs these, at a slower pace.
             return
@@ -69,7 +72,7 @@ def log_event(log: Log, pool: str, event: Event) -> None:
             if event.kind is Kind.GAVE_UP and event.server:
                 cause = ", ".join(filter(None, [cause, f"waiting for {server}"]))
             line += f" ({cause})" if cause else ""
-    fell = event.kind is Kind.TRANSITION and event.state is FAILED
+    fell = event.kind is Kind.TRANSITION and event.state is FAILED and event.cause is not Outcome.DECLINED
     cut = event.kind is Kind.CLOSED and event.reason == Reason.FAILURE
     (log.warning if fell or cut or event.kind in _ALARMING else log.info)(
         line,

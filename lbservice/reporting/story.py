@@ -16,6 +16,7 @@ _VERBS: dict[str | None, str] = {
     Outcome.TIMEOUT: "did not answer",
     Outcome.REFUSED: "stopped",
     Outcome.SHUTDOWN: "began to shut down",
+    Outcome.DECLINED: "became passive",
     Outcome.NO_SOURCE: "went out of this node's reach",
     Outcome.OWN_ADDRESS: "turned out to be this pool's own address",
 }
@@ -83,7 +84,7 @@ def _were(count: int, noun: str) -> str:
 
 
 def _verb(record: Record) -> str:
-    if record.kind == Kind.OUTAGE and record.state != State.STANDBY.name:
+    if record.kind == Kind.OUTAGE and record.state not in (State.STANDBY.name, State.FAILED.name):
         return f"failed on one of its addresses ({printable(record.detail, 120)})"
     if record.cause == Outcome.REFUSED and record.kind != Kind.CAUSE and is_first_sight(record):
         return "was not listening"
@@ -146,7 +147,7 @@ class _Story:
         return course + (f", failed {outage.falls} times in all" if outage.falls > 1 else "")
 
     def _ending(self, outage: Outage) -> str:
-        if outage.fall.expected is False:
+        if outage.fall.expected is False or outage.fall.cause == Outcome.DECLINED:
             return ""
         ending = ", and is not back yet"
         if outage.ending and outage.ended:

@@ -105,3 +105,30 @@ def test_the_example_discovers_logs_no_rejection_and_fails_a_learner(cluster, st
     wait_for(promote, timeout=60)
     for pool in pools:
         service.wait_good(learner, pool=pool)
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_client_port_that_speaks_only_grpc_leads_to_check_port(scheme, cluster, cleanup, make_service):
+    host, is_secure = HOSTS[0], scheme == "https"
+    flags = {
+        "data-dir": cluster.folder / host,
+        "listen-client-urls": f"{scheme}://{host}:2379",
+        "advertise-client-urls": f"{scheme}://{host}:2379",
+        "listen-client-http-urls": f"{scheme}://{host}:2382",
+    }
+    if is_secure:
+        flags |= {"cert-file": cluster.serving, "key-file": cluster.serving}
+    words = [needs.program(CURRENT_ETCD), *(f"--{key}={value}" for key, value in flags.items())]
+    member = Daemon(words, cluster.folder / "etcd.log", Address(host, 2379))
+    cleanup.callback(member.start().stop)
+    wait_for(lambda: member.log.read_text().count("serving client traffic") == 2, timeout=60)
+
+    check = {"timeout": 5, "ca": cluster.pki.ca if is_secure else None}
+    service = make_service({"servers": [member], "discovery": "etcd", "check": check})
+    service.write_config()
+    told = command(service.folder, "doctor").stdout
+    assert "set pools.api.check.port" in told and f'"{scheme}"' not in told, told
+    check["port"] = 2382
+    service.write_config()
+    done = command(service.folder, "doctor")
+    assert done.returncode == 0, done.stdout
