@@ -136,7 +136,10 @@ class Undrain(Operation[bodies.Nothing]):
         server, registry = self.server, self.pool.registry
         if server not in registry.drains.local:
             if server in registry.drains.fleet:
-                raise Refused(f"{server} is drained fleet-wide; lift that with: lbservice undrain --fleet")
+                raise Refused(
+                    f"{server} is drained fleet-wide; lift that with: lbservice undrain --fleet {server}, "
+                    "adding --holder NAME if the drain is someone else's"
+                )
             registry.find(server)
 
     async def _rehearse(self) -> Preview:

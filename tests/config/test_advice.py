@@ -10,6 +10,7 @@ import pytest
 from lbservice.base.errors import BadInput
 from lbservice.config.configuration import Configuration
 from lbservice.config.flags import Flags
+from lbservice.config.load import SettingsLoader
 from lbservice.discovery.file import parse_server_file
 from tests.support.kubeconfigs import write_kubeconfig
 
@@ -59,6 +60,42 @@ def test_settings(lines, advice, refusal):
 
 
 @pytest.mark.parametrize(
+    ("mistake", "advice", "mended"),
+    [
+        ("listen = 7445", "write 127.0.0.1:7445", 'listen = "127.0.0.1:7445"'),
+        ("max_connections = 0", "false turns it off", "max_connections = false"),
+        ('httpchk = "/up"', 'check.type = "http"', 'check = {type = "http", path = "/up"}'),
+        ('check = {type = "tcp", path = "/"}', "use http or https", 'check = {type = "http", path = "/"}'),
+        ('check = {type = "tcp", ca = "ca"}', "use tls or https", 'check = {type = "tls", ca = "ca"}'),
+        ('check = {type = "http", ca = "ca"}', "use https, or", 'check = {type = "https", ca = "ca"}'),
+        (
+            'check.token_file = "token"',
+            "needs pools.api.check.ca",
+            'check = {token_file = "token", ca = "ca"}',
+        ),
+        (
+            'kubeconfig = "plugin"',
+            "set check.token_file",
+            'kubeconfig = "plugin"\ncheck.token_file = "token"',
+        ),
+        (
+            '[admin]\nlisten = "0.0.0.0:9180"',
+            "admin.allow_plaintext",
+            '[admin]\nlisten = "0.0.0.0:9180"\nallow_plaintext = true',
+        ),
+    ],
+)
+def test_settings_load_once_the_advice_is_followed(mistake, advice, mended, refusal, pki, tmp_path):
+    (tmp_path / "ca").write_bytes(pki.ca.read_bytes())
+    (tmp_path / "token").write_text("secret")
+    plugin = write_kubeconfig(tmp_path / "plugin", "a:1", pki.ca, token="t")
+    plugin.write_text(plugin.read_text().replace("token: t", "exec: {command: aws}"))
+    assert advice in refusal("--config file", f"{POOL}{mistake}\n")
+    (tmp_path / "file").write_text(f"{POOL}{mended}\n")
+    assert list(Configuration.read(SettingsLoader(tmp_path / "file", tmp_path)).credentials) == ["api"]
+
+
+@pytest.mark.parametrize(
     ("flag", "content", "advice"),
     [
         ("--config", "apiVersion: v1\nclusters: []\n", "not valid TOML"),
@@ -84,6 +121,7 @@ def test_a_file_of_another_kind(flag, content, advice, refusal):
         ("--server a:1 --insecure true", "--insecure takes no value"),
         ("lbservice.toml", "put --config before it"),
         ("--kubeconfig a:b", "name one file"),
+        ("--server a:1 --admin 0.0.0.0:9180", "in a settings file, set admin.cert"),
         ("--server a:1 --admin off", "cannot be switched"),
     ],
 )
