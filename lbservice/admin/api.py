@@ -22,8 +22,9 @@ from lbservice.admin.requests import (
 )
 from lbservice.admin.server import Request
 from lbservice.admin.stream import EventStream
-from lbservice.base.address import Address, parse_address
-from lbservice.base.errors import Unavailable
+from lbservice.base.address import Address, as_ip, parse_address
+from lbservice.base.errors import BadInput, Unavailable
+from lbservice.base.text import quoted
 from lbservice.config import values
 from lbservice.config.fields import Fields
 from lbservice.reporting.digest import Digest
@@ -39,14 +40,24 @@ from lbservice.store.query import Query
 _PLACEHOLDERS = {"pool": "<name>", "address": "<address>"}
 _POOL, _SERVER = POOL_PATH.format(**_PLACEHOLDERS), SERVER_PATH.format(**_PLACEHOLDERS)
 _DIGEST_PATIENCE = 5.0
+_NAMES_PATIENCE = 3.0
 _GET, _POST = ["GET"], ["POST"]
 
 
 def _paging(request: Request, pool: PoolReader, server: Address | None, *more_keys: str) -> Query:
     fields = Fields(query_of(request), ["limit", "before", "since", "until", *more_keys])
-    return read_query(
-        fields, pool.name, server, min(fields.get("limit", values.integer(1, 10**9), 100), MAX_PAGE)
-    )
+    return read_query(fields, pool.name, server, _limit(fields))
+
+
+def _limit(fields: Fields) -> int:
+    return min(fields.get("limit", values.integer(1, 10**9), 100), MAX_PAGE)
+
+
+def _client(value: object) -> Address:
+    address = values.address(value)
+    if not as_ip(address.host):
+        raise BadInput(f"{quoted(value)} is not an IP address and a port")
+    return address
 
 
 @dataclass(eq=False)
@@ -112,6 +123,19 @@ class Api:
         found = pool.incidents(query.limit + 1, query.since, until=query.until, before=query.before)
         page = found[: query.limit]
         return answer(request, documents.Incidents(page, page[-1].id if len(found) > len(page) else None))
+
+    @app.route(f"{_POOL}/connections", methods=_GET)
+    async def connections(self, request: Request, name: str) -> bytes:
+        pool = self._pool_to_read(request, name)
+        fields = Fields(query_of(request), ["server", "client", "limit", "after"])
+        server, client = fields.get("server", values.address, None), fields.get("client", _client, None)
+        after, limit = fields.get("after", event_id, -1), _limit(fields)
+        if server:
+            # Raises NotFound, since an empty list would say that a mistyped server has no client left.
+            pool.server(server)
+        return answer(
+            request, await pool.open_connections.page(server, client, after, limit, _NAMES_PATIENCE)
+        )
 
     def _operation(
         self, request: Request, kind: type[Operation[Any]], name: str, address: str | None

@@ -9,6 +9,7 @@ import msgspec
 
 from lbservice.admin import documents
 from lbservice.reporting.build import VERSION
+from lbservice.reporting.connections import Connections
 from lbservice.reporting.previews import Preview, ReloadPreview
 from lbservice.reporting.snapshot import PoolSnapshot, ServerSnapshot
 from lbservice.service import bodies
@@ -85,6 +86,9 @@ def _paths(operations: _Operations) -> dict[str, Schema]:
     moment = {"type": "string", "format": "moment", "examples": ["2026-03-01T12:00:00Z", "2h"]}
     paging += [_parameter("since", "query", moment), _parameter("until", "query", moment)]
     events = [*paging, _parameter("kind", "query", {"enum": list(KINDS)})]
+    client = {"type": "string", "format": "ip-and-port", "examples": ["127.0.0.1:50312"]}
+    filters = {"server": bodies.ADDRESS, "client": client, "limit": limit, "after": _EVENT_ID}
+    listing = [_parameter(name, "query", schema) for name, schema in filters.items()]
     resume = [_parameter("Last-Event-ID", "header", _EVENT_ID)]
     text, stream = {"text/plain": {"schema": _TEXT}}, {"text/event-stream": {"schema": _TEXT}}
     rehearse = "Rehearse the change, and change nothing."
@@ -100,6 +104,7 @@ def _paths(operations: _Operations) -> dict[str, Schema]:
         pool: {"get": read("One pool.", PoolSnapshot, 400, 404)},
         f"{pool}/history": {"get": read("Newest first.", documents.History, 400, 404, 503, takes=events)},
         f"{pool}/incidents": {"get": read("Newest first.", documents.Incidents, 400, 404, 503, takes=paging)},
+        f"{pool}/connections": {"get": read("Oldest first.", Connections, 400, 404, takes=listing)},
         server: {"get": read("One server.", ServerSnapshot, 400, 404)},
         f"{server}/history": {"get": read("Newest first.", documents.History, 400, 404, 503, takes=events)},
         **changes,

@@ -20,7 +20,7 @@ from lbservice.store.history import History
 from lbservice.store.records import KINDS
 
 RANGES = {"2m": 120, "15m": 900, "1h": 3600, "24h": 86400, "7d": 7 * 86400}
-_PLACE_KEYS = ("range", "kind", "before", "after", "incidents")
+_PLACE_KEYS = ("range", "kind", "before", "after", "incidents", "connections")
 _DASHBOARD_WINDOWS = (120, 300, 900, 3600)
 # Marks on one page, shared among its timelines.
 _MOST_MARKS = 3000
@@ -31,6 +31,8 @@ _MOST_PLOTS = 50
 _MOST_GONE = 100
 # Just after a start, a page waits this long for the earlier history, and then goes without.
 _DIGEST_PATIENCE = 0.5
+# Clients' names that take longer to learn are shown when the page next refreshes itself.
+_NAMES_PATIENCE = 0.25
 
 
 class Place:
@@ -111,7 +113,9 @@ class Views:
         view = await self._common(reader, address, place)
         view["server"] = reader.server(address, may_be_gone=True)
         view["may_remove"] = reader.list_can_shrink
-        view["connections"] = reader.oldest_connections(address, _MOST_CONNECTIONS)
+        view["connections"] = await reader.open_connections.page(
+            address, None, place.fields.get("connections", event_id, -1), _MOST_CONNECTIONS, _NAMES_PATIENCE
+        )
         if view["server"].state:
             axis = view["timelines"].axis
             swings = reader.connections(address, axis.length)

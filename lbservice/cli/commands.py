@@ -28,6 +28,9 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "status": Command("cli.remote", "show where traffic goes, and why", "--check"),
+    "connections": Command(
+        "cli.connections", "list the open connections, and who their clients are", "10.0.0.1:6443"
+    ),
     "history": Command(
         "cli.history",
         "show the events of a pool or of one server, newest first",

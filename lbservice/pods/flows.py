@@ -2,14 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, Protocol
 
 from lbservice.base.address import Address
 from lbservice.base.clock import Clock
-from lbservice.pods.kernel.conntrack import Entry, FlowKey, Stage
+from lbservice.net.socket_owners import Ends
+from lbservice.pods.kernel.conntrack import Entry, FlowKey, Stage, pack
 from lbservice.proxy.tallies import Tallies
 from lbservice.registry import CloseOrder, Kind, Reason, Registry, Tally, is_quiet
 
@@ -32,6 +33,10 @@ class _Flow(NamedTuple):
     serial: int
     # Minus infinity if it was there before we looked.
     began: float
+
+    @property
+    def ends(self) -> Ends:
+        return Ends(self.entry.key.client, self.entry.key.destination)
 
 
 class _Closing(NamedTuple):
@@ -65,6 +70,20 @@ class Flows:
 
     def count_on(self, server: Address) -> int:
         return len(self._by_server.get(server, ()))
+
+    def listed(self, client: Address | None) -> Iterable[_Flow]:
+        """All the open flows, or those of one client, whose host must be an IP address."""
+        if client is None:
+            return self._open.values()
+        packed = pack(client)
+        return [flow for key, flow in self._open.items() if key[: len(key) // 2] == packed]
+
+    def silence_of(self, ends: Ends) -> float:
+        """The seconds since a flow carried a byte, or infinity if the rules' notes of it have lapsed."""
+        with suppress(OSError):
+            if self._kernel is not None:
+                return min(self._kernel.silences_of(FlowKey.of(*ends)))
+        return math.inf
 
     def start(self, kernel: Kernel) -> None:
         """Call it whenever the rules have been made afresh, and so know of no byte."""

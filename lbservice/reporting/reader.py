@@ -1,11 +1,10 @@
 """Takes snapshots of a running pool. Only this module and ``explain`` look into the registry for readers."""
 
-import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 from lbservice.base.address import Address, ResolvedAddress
@@ -18,6 +17,7 @@ from lbservice.registry import Check, Registry, Row, Wait
 from lbservice.reporting import explain
 from lbservice.reporting import snapshot as frozen
 from lbservice.reporting.build import VERSION
+from lbservice.reporting.connections import ConnectionList
 from lbservice.reporting.digest import Digest
 from lbservice.reporting.pods import EndpointSnapshot, PodsSnapshot, drain_coverage
 from lbservice.reporting.series import Sample, Swing
@@ -53,6 +53,7 @@ class PoolReader:
     _digest: Digest
     _origin: Callable[[Address, bool], str]
     _setup: Callable[[], PoolSetup]
+    open_connections: ConnectionList
 
     def snapshot(self, only: Iterable[Address] | None = None) -> frozen.PoolSnapshot:
         """A pool may have 2,000 servers. With ``only``, the others are left out of ``servers``."""
@@ -147,16 +148,6 @@ class PoolReader:
     def connections(self, address: Address, window: float) -> list[Swing]:
         """How its count has moved, as finely as is kept for so long a window."""
         return list(self._trends.of(address).loads[scale_for(window).period].swings(self._wall.at(0)))
-
-    def oldest_connections(self, address: Address, most: int) -> list[frozen.ConnectionSnapshot]:
-        now, row = self._clock.seconds(), self._registry.rows.get(address)
-        each = [self._factory.connections_to(server.address) for server in row.servers] if row else []
-        return [
-            frozen.ConnectionSnapshot(
-                str(c.client_address), now - c.opened, c.stream.bytes_from_client, c.stream.bytes_from_server
-            )
-            for c in islice(heapq.merge(*each, key=lambda c: c.serial), most)
-        ]
 
     def _server(
         self, address: Address, now: float, offset: float, flows_on: Callable[[Address], int]

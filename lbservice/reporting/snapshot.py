@@ -224,13 +224,6 @@ class PoolSnapshot(Struct, frozen=True):
 # The rest is not part of the API.
 
 
-class ConnectionSnapshot(Struct, frozen=True):
-    client: str
-    age: float
-    sent: int
-    received: int
-
-
 class ServerCounters(Struct, frozen=True):
     checks: Mapping[str, int]
     transitions: Mapping[str, int]

@@ -13,6 +13,7 @@ from lbservice.config.credential_watch import CredentialWatch
 from lbservice.config.credentials import BLIND_TO_HANGS, Credentials, connection_inputs
 from lbservice.config.settings import PoolSettings
 from lbservice.discovery.membership import Membership
+from lbservice.discovery.pod_names import PodNames
 from lbservice.discovery.pool_discovery import PoolDiscovery
 from lbservice.discovery.sources import Source, SourceContext
 from lbservice.fleet.member import FleetMember
@@ -29,6 +30,8 @@ from lbservice.net.proxy_protocol import local_header
 from lbservice.pods.steering import Steering
 from lbservice.registry import Drain, Event, Kind, Registry, Rules
 from lbservice.reporting.build import VERSION
+from lbservice.reporting.client_names import ClientNames
+from lbservice.reporting.connections import ConnectionList
 from lbservice.reporting.narration import describe_list, log_event
 from lbservice.reporting.reader import PoolReader, PoolSetup
 from lbservice.reporting.trends import Trends
@@ -115,6 +118,12 @@ class Pool:
         self.steering = Steering(
             name, resources, context, self.registry, self._dialer, self.factory.context.tallies
         )
+        client_names = ClientNames(
+            reactor,
+            resources.files,
+            PodNames(context, resources.node),
+            lambda: self.settings.pods or self.settings.discovery.type == "kubernetes",
+        )
         self.reader = PoolReader(
             name,
             resources.node,
@@ -126,6 +135,7 @@ class Pool:
             resources.digest,
             self.membership.origin,
             self._setup,
+            ConnectionList(reactor, self.factory, self.steering.flows, client_names),
         )
         self.control = Control(
             name,

@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from lbservice.base.address import Address
 from tests.support.pod_scene import stand_in_for_kube_proxy, start
 from tests.support.pods import SERVICE, ask, is_reset
 from tests.support.released import unpack_release
@@ -32,6 +33,11 @@ def test_every_view_counts_them_beside_the_relayed_connections(node, cleanup):
     assert 'lbservice_pods_diverting{name="api"} 1.0' in metrics
     assert f"<code>{node.bridged.address}</code> (2)" in service.request("GET", "/").text
     assert f"pods: steering {SERVICE}: 4 connections from 3" in service.command("status").stdout
+    listed = {row["client"]: row for row in service.get("/api/pools/api/connections")["connections"]}
+    for client in (str(Address(*each.sock.getsockname())) for each in connections):
+        (row,) = service.get(f"/api/pools/api/connections?client={client}")["connections"]
+        assert (row["server"], row["relayed"], row["sent"]) == (str(first), False, None)
+        assert len(listed) == 5 and 0 <= listed[client]["idle"] < 65
     assert "5 connections" in service.command("drain", first, "--dry-run").stdout
     for connection in connections:
         connection.close()
