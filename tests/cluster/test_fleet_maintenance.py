@@ -237,13 +237,13 @@ def test_the_incidents_agree_with_what_was_staged(fleet, servers, shared_network
         lambda: shared_network.nft("delete table ip zone"),
     )
     wait_for(lambda: time.time() > log[0][-1] + 3, "the two outages to be clearly apart")
-    stage(fleet.members, lambda: tell_servers(signal.SIGSTOP), lambda: tell_servers(signal.SIGCONT))
+    stage(fleet.everyone, lambda: tell_servers(signal.SIGSTOP), lambda: tell_servers(signal.SIGCONT))
 
     def has_told_all(member):
         found = [o for o in fleet.report_of(member.name).outages if o.began > log[1][1] - 1]
         return len(found) >= 3 and all(outage.ended for outage in found)
 
-    for member in fleet.members:
+    for member in fleet.everyone:
         member.wait(lambda member=member: has_told_all(member), timeout=60)
     done = fleet.run("incidents", "--json")
     found = [i for i in json.loads(done.stdout)["incidents"] if seconds(i["began"]) > log[0][1] - 2][::-1]

@@ -173,7 +173,9 @@ def test_a_roll_that_the_budget_stops_before_its_command_leaves_the_server_in_us
     client.ask("/readyz")
     roll = plane.roll(first, "--timeout=1h", "--over=0", "--selector=worker")
     roll.says("Draining")
-    script = plane.fleet.begin("drain", first, "--timeout=1h", "--over=0", "--wait", "--selector=worker")
+    script = plane.fleet.begin(
+        "drain", first, "--timeout=1h", "--over=0", "--wait", "--holder=job", "--selector=worker"
+    )
     assert any("Ordered in" in line for line in script.stderr)
     second.process.send_signal(signal.SIGSTOP)
     try:
@@ -183,12 +185,13 @@ def test_a_roll_that_the_budget_stops_before_its_command_leaves_the_server_in_us
         assert f"{second} (failing)" in roll.ends(1)["stopped"] and roll.calls == []
         # A script that was waiting for its own drain must not go on to stop the server either.
         assert f"do not stop {first} now" in script.communicate(timeout=60)[1] and script.returncode == 1
-        assert plane.fleet.run("undrain", first).returncode == 0
+        assert plane.fleet.run("undrain", first, "--holder=job").returncode == 0
         status = plane.fleet.status()
     finally:
         second.process.send_signal(signal.SIGCONT)
     assert status["drains"] == [] and f"stopped before it had touched {first}" in status["roll"]["summary"]
-    assert f"{first} is not drained" in roll.notes and f"--via {third}" in roll.notes
+    assert f"{first} stays drained, held by job, and the command has not run" in roll.notes
+    assert f"--via {third}" in roll.notes
     abort(plane)
     plane.settle()
 
@@ -201,7 +204,8 @@ def test_a_silent_node_stops_a_roll_which_names_the_way_round_it(plane):
         roll.ends(4)
     finally:
         silent.process.send_signal(signal.SIGCONT)
-    assert "To go on without old, add --tolerate 1" in roll.notes and drained(plane) == []
+    assert "To go on without old, add --tolerate 1" in roll.notes
+    assert f"{plane.servers[0]} is not drained" in roll.notes and drained(plane) == []
     abort(plane)
     plane.settle()
 

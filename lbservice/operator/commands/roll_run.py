@@ -14,7 +14,7 @@ from msgspec import structs
 from lbservice.base.address import parse_address
 from lbservice.base.errors import Refused, Unavailable, UserError
 from lbservice.base.text import plural
-from lbservice.operator.changes import Change, FailbackChange, ForgetChange, UndrainChange
+from lbservice.operator.changes import Change, FailbackChange, ForgetChange, UndrainChange, holders
 from lbservice.operator.commands.access import command_line, operator_name
 from lbservice.operator.commands.orders import drained_line, naming_flags, warn_of
 from lbservice.operator.commands.waiting import WAIT_FOR_GOOD, Waited, wait_for_nodes
@@ -325,7 +325,8 @@ class RollRun:
         roll = self._roll
         if roll.server is None:
             return ""
-        state = "stays drained" if roll.server in self._reader.fleet().orders.drained else "is not drained"
+        holds = self._reader.fleet().orders.holds_on(roll.server).values()
+        state = f"stays drained, held by {holders(holds)}" if holds else "is not drained"
         untouched = "" if roll.has_touched_server else ", and the command has not run for it"
         return f" {roll.server} {state}{untouched}."
 
