@@ -9,6 +9,7 @@ import pytest
 from lbservice.fleet.orders import FAILBACK, REPORTING, STAMP
 from tests.support.fleet_api import FleetApi
 from tests.support.kubeconfigs import write_kubeconfig
+from tests.support.servers import Repeating
 from tests.support.service import QUICK, command
 
 
@@ -52,6 +53,28 @@ def test_a_spoilt_entry_keeps_its_meaning_through_new_credentials_and_a_restart(
     spoil(2)
     api.order({})
     service.wait_good(other)
+
+
+def test_a_busy_connection_is_left_open_only_while_every_holder_allows_it(api, scene, hold):
+    service, other = scene
+    service.start().wait_good(api, other).act(other, "failback")
+    (client,) = hold(service)
+    entry = {"server": str(other), "timeout": 0}
+
+    def answer_to(stamp, entries):
+        api.order({key: json.dumps(value) for key, value in entries.items()}, {STAMP: str(stamp)})
+        service.wait(lambda: api.report and api.report.heard == stamp and seen().fleet_drain == "done")
+        return seen().connections, seen().left_busy
+
+    def seen():
+        return api.report.server(str(other))
+
+    # A request that never ends.
+    client.sock.sendall(b"GET / HTTP/1.1\r\n")
+    with Repeating(lambda: client.sock.sendall(b"A: b\r\n"), pause=1):
+        rolls = {"roll": entry | {"leave_busy": True}}
+        assert answer_to(1, rolls) == (1, 1) and not client.is_closed
+        assert answer_to(2, rolls | {"ana": entry}) == (0, 0)
 
 
 def test_a_failback_is_obeyed_once_and_not_by_a_node_that_is_newer(api, scene, hold):
