@@ -38,7 +38,7 @@ class Given:
 
 def review(change: Change, fleet: Fleet) -> Review:
     mistake = fleet.wrong_config_map
-    # A drain that was forced in there can be taken out again.
+    # A drain that was forced into the wrong ConfigMap can be taken out of it again.
     is_cleaning = isinstance(change, UndrainChange) and str(change.server) in fleet.orders.drained
     if mistake and not (isinstance(change, DrainChange) or is_cleaning):
         raise Refused(mistake)
@@ -86,7 +86,7 @@ def edit(reader: FleetReader, change: Callable[[Draft], T], dry_run: bool = Fals
         method, path = ("PUT", object_path(config_map)) if found else ("POST", collection_path(config_map))
         try:
             # The API server's own dry run shows whether these credentials may write.
-            reader.client.send(method, path + "?dryRun=All" * dry_run, draft.document)
+            reader.client.send(method, f"{path}?dryRun=All" if dry_run else path, draft.document)
         except ApiRefused as error:
             if error.status != 409:
                 raise reader.blame_config_map(error) from None

@@ -83,7 +83,7 @@ class FleetOutage:
 
     def whom(self, nodes: Sequence[Node]) -> str:
         is_hedged = len(nodes) == len(self.among) and not self.among_all
-        return who(nodes, self.among) + " that reports outages" * is_hedged
+        return who(nodes, self.among) + (" that reports outages" if is_hedged else "")
 
     @property
     def summary(self) -> str:
@@ -96,7 +96,7 @@ class FleetOutage:
             when = (
                 f"from {_clock(self.began)}, and {'is not back' if is_watched else 'there is no word since'}"
             )
-        what = _CAUSES.get(self.commonest("cause"), "failed") + " while drained" * self.planned
+        what = _CAUSES.get(self.commonest("cause"), "failed") + (" while drained" if self.planned else "")
         counts = [f"{self.total(key):,} {key}" for key in ("closed", "rescued", "lost") if self.total(key)]
         totals = f" Connections: {', '.join(counts)}." if counts else ""
         return f"{self.server} {what} for {self.whom(self.nodes)} {when}.{totals}"
@@ -140,7 +140,7 @@ class FleetIncident:
             nodes = {node.name: node for node, _ in self._own if node.name in cut_off}
             longest = exact_span(math.ceil(max(cut_off.values())))
             whom = self.outages[0].whom(list(nodes.values()))
-            told.append(f"No server worked for {whom}, for {'up to ' * (len(nodes) > 1)}{longest}.")
+            told.append(f"No server worked for {whom}, for {'up to ' if len(nodes) > 1 else ''}{longest}.")
         losses = {"got no server": self.total("refused"), "gave up": self.total("gave_up")}
         return told + [f"{plural(count, 'client')} {what}." for what, count in losses.items() if count]
 

@@ -170,7 +170,7 @@ class FleetReader:
             self.config_map,
             orders,
             now,
-            outdated=self._orders_error or "the API server does not answer" * is_out_of_touch,
+            outdated=self._orders_error or ("the API server does not answer" if is_out_of_touch else ""),
             api_servers=servers,
             api_servers_error=servers_error,
             records=records,

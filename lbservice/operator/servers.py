@@ -109,7 +109,7 @@ def who(some: Sequence[Node], among: Sequence[Node]) -> str:
     theirs, everyone = (Counter(node.zone for node in nodes) for nodes in (some, among))
     if whole := sorted(zone for zone in theirs if zone and theirs[zone] == everyone[zone] > 1):
         others = count - sum(theirs[zone] for zone in whole)
-        zones = f"zone{'s' * (len(whole) > 1)} {', '.join(whole)} (all {count - others:,} nodes)"
+        zones = f"{'zones' if len(whole) > 1 else 'zone'} {', '.join(whole)} (all {count - others:,} nodes)"
         return f"{zones} and {plural(others, 'other node')}" if others else f"only {zones}"
     if count <= 3:
         return f"only {names(some)}"
@@ -171,7 +171,9 @@ def unavailable(fleet: Fleet) -> dict[str, str]:
     found = {}
     for server in summarize_servers(fleet, everyone=True):
         holders = ", ".join(order.holder for order in fleet.orders.holds_on(server.address).values())
-        if why := [f"drained by {holders}"] * server.drained + [server.word] * server.is_out:
+        why = [f"drained by {holders}"] if server.drained else []
+        why += [server.word] if server.is_out else []
+        if why:
             found[server.address] = ", and ".join(why)
     return found
 

@@ -76,7 +76,7 @@ def _show(fleet: Fleet, servers: list[ServerSummary]) -> None:
 
 
 def _row(server: ServerSummary) -> list[str]:
-    notes = ["drained"] * server.drained
+    notes = ["drained"] if server.drained else []
     if server.trouble:
         notes.append(server.trouble.removeprefix("is ") + (server.cause and f": {server.cause}"))
     elif not server.listing:

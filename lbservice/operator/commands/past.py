@@ -75,10 +75,8 @@ def incidents(arguments: Namespace) -> int:
         for number, sentence in enumerate(incident.sentences):
             say(f"{' ' * len(date) if number else date}  {sentence}")
     if not found:
-        say(
-            "No node reports an outage"
-            + " in that period" * any((arguments.since, arguments.until, arguments.before))
-        )
+        has_period = arguments.since or arguments.until or arguments.before
+        say("No node reports an outage" + (" in that period" if has_period else ""))
     return _end(older)
 
 

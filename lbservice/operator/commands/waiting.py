@@ -87,7 +87,7 @@ def wait_for_nodes(reader: FleetReader, order: Order, arguments: Namespace) -> W
         note(f"warning: not waited for, since they are {why}: {names(nodes)}")
     if isinstance(order, DrainOrder):
         late = [node for node in outlook.tolerated if node.report or node.bad_report]
-        doubts = maybe_connected(fleet, order) + [("tolerated", late)] * bool(late)
+        doubts = maybe_connected(fleet, order) + ([("tolerated", late)] if late else [])
     is_confirmed = bool(progress.nodes(Standing.DONE)) and not progress.nodes(Standing.NOT_REPORTING)
     return Waited(
         is_confirmed, doubts, bool(fleet.ignored or outlook.tolerated), left_busy(fleet, order.server)

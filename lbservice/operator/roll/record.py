@@ -111,11 +111,11 @@ def abort_roll(draft: Draft, by: str, force: bool) -> Roll | None:
 
 
 class RollLost(Refused):
-    """The ConfigMap's roll is not ours."""
+    """The roll that this process was running has been aborted, or taken over by another."""
 
 
 class RollRecord:
-    """``roll`` is the progress here. Each write stores it, and the first also takes the lock."""
+    """``roll`` is this process's progress. Each write stores it, and the first write also takes the lock."""
 
     def __init__(self, reader: FleetReader, roll: Roll, found: Roll | None) -> None:
         runner = f"process {os.getpid()} on {socket.gethostname()} {secrets.token_hex(4)}"
