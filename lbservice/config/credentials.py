@@ -188,7 +188,7 @@ def _concerns(
         )
     if check_type == "tcp" and pool.check.is_type_set:
         yield BLIND_TO_HANGS
-    if pool.fleet and access.tls and not (access.token or access.tls.client_expiry):
+    if pool.fleet and access.tls and not (access.token or access.tls.client_validity):
         yield NoFleetCredentials(
             f"{pool.label('fleet')} needs credentials, and without them no order is heard",
             f"set {pool.label('kubeconfig')} to one that has some, such as the kubelet's",

@@ -143,7 +143,6 @@ class ClientTls:
         if verify and ca is None:
             self.context.set_default_verify_paths()
         self.client_validity = use_key_pair(self.context, cert, key or cert) if cert else None
-        self.client_expiry = self.client_validity.expiry if self.client_validity else None
 
     def has_issuer_of(self, leaf: crypto.X509, issuer_name: bytes) -> bool:
         """Go tries every CA with the issuer's name. OpenSSL tries one, and only if its key id matches.

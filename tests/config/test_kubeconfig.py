@@ -108,7 +108,7 @@ def test_a_plugin_is_no_obstacle_beside_credentials_of_our_own(own, tmp_path, pk
     (token := tmp_path / "token").write_text("ours")
     check = CheckSettings("https", **{own: token if own == "token_file" else pki.issue("me")})
     access = load_credentials(PoolSettings("api", kubeconfig=path, check=check)).access
-    assert access.token == "ours" if own == "token_file" else access.tls.client_expiry
+    assert access.token == "ours" if own == "token_file" else access.tls.client_validity
 
 
 @pytest.mark.parametrize(
