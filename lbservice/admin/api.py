@@ -31,7 +31,7 @@ from lbservice.reporting.digest import Digest
 from lbservice.reporting.previews import ReloadPreview
 from lbservice.reporting.reader import PoolReader, ServiceReader
 from lbservice.reporting.snapshot import PoolSnapshot
-from lbservice.service.bodies import read_json
+from lbservice.service.bodies import DrillBody, read_json
 from lbservice.service.control import Control
 from lbservice.service.operations import POOL_PATH, ROUTES, SERVER_PATH, Operation
 from lbservice.store.history import History
@@ -136,6 +136,13 @@ class Api:
         return answer(
             request, await pool.open_connections.page(server, client, after, limit, _NAMES_PATIENCE)
         )
+
+    @app.route(f"{_SERVER}/drill", methods=_POST)
+    def drill(self, request: Request, name: str, address: str) -> bytes:
+        actor, server = self._actor(request), parse_address(address)
+        self._control(name).note_drill(server, read_json(DrillBody, request.body).seconds, actor)
+        fields = asdict(self._service.pool(name).server(server))
+        return answer(request, documents.ChangedServer(**fields, changed=True))
 
     def _operation(
         self, request: Request, kind: type[Operation[Any]], name: str, address: str | None

@@ -107,6 +107,7 @@ def _paths(operations: _Operations) -> dict[str, Schema]:
         f"{pool}/connections": {"get": read("Oldest first.", Connections, 400, 404, takes=listing)},
         server: {"get": read("One server.", ServerSnapshot, 400, 404)},
         f"{server}/history": {"get": read("Newest first.", documents.History, 400, 404, 503, takes=events)},
+        f"{server}/drill": {"post": change("Record a drill.", documents.ChangedServer, bodies.DrillBody)},
         **changes,
         "/api/reload/preview": {"post": change(rehearse, ReloadPreview)},
         "/api/reload": {"post": change("Read the file again.", documents.ChangedPools)},

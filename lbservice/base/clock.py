@@ -60,6 +60,7 @@ class StallDetector:
     TOLERANCE = 0.25
     # What a stalled tick counts for, so that timeouts still come to a process that is always starved.
     CREDIT = 0.02
+    CATCHING_UP = 2.0
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -68,6 +69,8 @@ class StallDetector:
         self._last_stall = float("-inf")
         self._lost = 0.0
         self.stalls = 0
+        # Each is told the length of a stall that has just ended.
+        self.listeners: list[Callable[[float], None]] = []
 
     def start(self) -> None:
         self._due = self._clock.seconds() + self.TICK
@@ -80,6 +83,10 @@ class StallDetector:
     def stalled_since(self, moment: float) -> bool:
         return self._last_stall > moment or self._clock.seconds() - self._due > self.TOLERANCE
 
+    def has_just_stalled(self, now: float) -> bool:
+        """Whether what queued up during a stall may still be waiting for us."""
+        return now < self._last_stall + self.CATCHING_UP or now - self._due > self.TOLERANCE
+
     def running_time(self) -> float:
         """A clock that stands still during our stalls. Timeouts that blame a server go by it."""
         now = self._clock.seconds()
@@ -91,11 +98,14 @@ class StallDetector:
 
     def _tick(self) -> None:
         now = self._clock.seconds()
-        if lost := self._stalled_for(now):
+        lost = self._stalled_for(now)
+        self.start()
+        if lost:
             self._last_stall = now
             self._lost += lost
             self.stalls += 1
-        self.start()
+            for listener in self.listeners:
+                listener(lost)
 
 
 class WallClock:

@@ -22,6 +22,7 @@ MAX_LISTENERS = 16
 # A list with its repeats may be this many times as long as its limit.
 MOST_REPEATS = 4
 LONGEST_DURATION = 30 * 86400.0
+LONGEST_DRILL = 60.0
 LONGEST_REASON = 500
 
 _UNITS = {

@@ -15,6 +15,8 @@ from lbservice.base.whereabouts import Whereabouts
 
 AWAITED_FOR = 7 * 86400.0
 _MOST_DROPPED = 100
+# A cloud balancer's name may keep an old address for this long after it has gained the new one.
+_ROTATION = 600.0
 
 Tell = Callable[[Address, Whereabouts, str, str | None], None]
 
@@ -86,18 +88,34 @@ class Absences:
             if known.awaited and not self.is_awaited(address):
                 self._release(address, known, Whereabouts.FORGOTTEN, "the settings changed")
 
-    def follow(self, found: Collection[Address], listed: Collection[Address]) -> None:
-        """``found`` is discovery's latest answer. ``listed`` also has those that are about to leave."""
+    def follow(
+        self, found: Collection[Address], listed: Collection[Address], may_rotate: bool = False
+    ) -> None:
+        """``found`` is discovery's latest answer. ``listed`` also has those that are about to leave.
+
+        With ``may_rotate``, a server that is dropped is replaced by one that joined shortly before.
+        """
         now = self._wall.now()
+        # The first answer's servers are nobody's successors.
+        joined = now if self._known else None
         for address in found:
             if address not in self._known:
-                self._known[address] = _Known(now, joined=now)
+                self._known[address] = _Known(now, joined=joined)
         for address, known in self._known.items():
             if address in listed:
                 known.dropped, known.awaited = None, False
                 self._told_missing.discard(address)
             elif known.dropped is None:
                 known.dropped, known.awaited, known.joined = now, True, None
+                if may_rotate and (successor := self.recent_newcomer(address)):
+                    self._known[successor].joined = None
+                    self._release(address, known, Whereabouts.REPLACED, f"{successor} has taken its place")
+
+    def recent_newcomer(self, other_than: Address) -> Address | None:
+        """A server that joined within the time of a rotation, and has taken no other's place yet."""
+        since = self._wall.now() - _ROTATION
+        newcomers = (a for a, known in self._known.items() if known.joined and known.joined > since)
+        return next((address for address in newcomers if address != other_than), None)
 
     def note_check(self, address: Address, passed: bool, failing: bool, is_kept: Callable[[], bool]) -> bool:
         """Whether that changed anything. A dropped server that works is watched only if it is kept."""

@@ -236,6 +236,14 @@ class Membership:
             # One review for all the servers that fail together.
             self._alarm.set(0)
 
+    @property
+    def _may_rotate(self) -> bool:
+        return self._seed is not None and self._seed.discovery == "dns"
+
+    def is_retired(self, address: Address) -> bool:
+        """Whether a server that is still listed has left DNS, and a new address has taken its place."""
+        return self._may_rotate and address in self._leaving and bool(self.absences.recent_newcomer(address))
+
     def can_forget(self, address: Address) -> bool:
         """It is true of a server that has been forgotten too, so that a script can be run twice."""
         is_default = self._is_dead_default(address) or str(address) == self._forgotten_default
@@ -283,7 +291,7 @@ class Membership:
             self._owner = self._seed.owner
         self._forget_old()
         self._saved.save_soon(self._pool, "list", self.list_record(listed, self._owner))
-        self.absences.follow(found, set(listed))
+        self.absences.follow(found, set(listed), self._may_rotate)
         if before != (self.listed, list(self._dropped)):
             self._announce(self._owner)
         self._review_absences()

@@ -5,6 +5,7 @@ So a page costs the same with 100,000 events as with ten, and works while the st
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from itertools import islice
 
 from twisted.internet.defer import Deferred
@@ -13,18 +14,19 @@ from lbservice.base.clock import Clock, sleep
 from lbservice.base.errors import Unavailable
 from lbservice.registry.events import Kind
 from lbservice.reporting.incidents import IncidentTracker
+from lbservice.reporting.period import EndingsLog, Period, add_up
 from lbservice.reporting.snapshot import IncidentSnapshot
 from lbservice.reporting.story import tell
 from lbservice.reporting.timeline import Timeline
 from lbservice.store.database import MAX_EVENTS
 from lbservice.store.history import History
-from lbservice.store.records import Record
+from lbservice.store.records import NoteKind, Record
 
 # A batch takes a few milliseconds, and traffic runs between two of them.
 _BATCH = 500
 _RETRY = 1.0
 _POLL = 0.05
-_RETELL_CUT_OFF = 0.5
+_RETELL_EVERY = 0.5
 _READING = "the earlier history is still being read"
 
 
@@ -32,6 +34,9 @@ class PoolDigest:
     def __init__(self) -> None:
         self.timelines: dict[str, Timeline] = {}
         self.tracker = IncidentTracker()
+        self.endings = EndingsLog()
+        # When each server was last drilled.
+        self.drills: dict[str, float] = {}
         self.kinds: set[str] = set()
         self.last_closing: Record | None = None
         self._news: IncidentSnapshot | None = None
@@ -39,7 +44,10 @@ class PoolDigest:
 
     def add(self, record: Record) -> None:
         self.tracker.add(record)
+        self.endings.add(record)
         self.kinds.add(record.kind)
+        if record.kind == NoteKind.DRILL:
+            self.drills[record.server] = record.time
         if record.kind == Kind.CLOSED:
             self.last_closing = record
         self._news_is_fresh_until = -math.inf
@@ -69,8 +77,14 @@ class PoolDigest:
         if now >= self._news_is_fresh_until:
             incident = next((i for i in reversed(self.tracker.incidents) if not i.planned), None)
             self._news = tell(incident, now) if incident else None
-            self._news_is_fresh_until = now + _RETELL_CUT_OFF if incident and incident.cut_since else math.inf
+            # A cut-off grows longer, and an outage ceases to be a drill, with no event.
+            is_changing = incident and incident.ended is None and (incident.cut_since or self._news_has_drill)
+            self._news_is_fresh_until = now + _RETELL_EVERY if is_changing else math.inf
         return self._news
+
+    @property
+    def _news_has_drill(self) -> bool:
+        return self._news is not None and any(outage.drill for outage in self._news.outages)
 
 
 class _Totals:
@@ -120,6 +134,11 @@ class Digest:
 
     def of(self, pool: str) -> PoolDigest:
         return self._totals.pools[pool]
+
+    def period(self, pool: str, since: float, until: float, finished: Mapping[str, int]) -> Period:
+        runs, digest = self._history.runs, self.of(pool)
+        now = runs[-1][1]
+        return add_up(since, until, now, digest.endings, digest.tracker, finished, runs, self.known_since)
 
     async def wait(self, patience: float) -> str | None:
         """Gives the first reading that long to finish. Returns ``problem``."""

@@ -2,14 +2,18 @@
 
 import math
 from collections import deque
+from itertools import islice
 
+from msgspec.structs import replace
+
+from lbservice.base.endings import WHILE_STALLED, ConnectionEnding
 from lbservice.base.outcome import Outcome
 from lbservice.base.whereabouts import Whereabouts
 from lbservice.registry.events import Kind, Reason
 from lbservice.registry.states import GOOD_STATES, State
 from lbservice.reporting.outages import OF_A_SERVER, Crash, Incident, Outage, is_first_sight
 from lbservice.reporting.snapshot import OutageEnding
-from lbservice.store.records import CRASHED, ReachKind, Record, RunKind
+from lbservice.store.records import CRASHED, NoteKind, ReachKind, Record, RunKind, ending_of
 
 MOST_INCIDENTS = 2000
 _MOST_SERVERS = 10_000
@@ -23,6 +27,8 @@ _JOIN_COUNTS = 10.0
 _COUNTS_SLACK = 2.0
 # In a flood that lasts, the proxy reports its counts only every half minute.
 _JOIN_FLOOD = 40.0
+# A shorter stall of lbservice itself is an incident only if clients gave up during it.
+_LONG_STALL = 5.0
 
 _GOOD = {state.name for state in GOOD_STATES}
 _NOT_BACK = (State.FAILED.name, State.RECOVERING.name)
@@ -30,13 +36,18 @@ _ENDINGS: dict[str, OutageEnding] = {
     Whereabouts.FOUND: OutageEnding.BACK,
     Whereabouts.REPLACED: OutageEnding.REPLACED,
     Whereabouts.FORGOTTEN: OutageEnding.FORGOTTEN,
+    NoteKind.LEFT_DNS: OutageEnding.REMOVED,
 }
 
 
 def _ending_in(record: Record) -> OutageEnding | None:
     """How this event ends its server's outage, if it does."""
     kind, state = record.kind, record.state
-    if (kind == Kind.TRANSITION and state in _GOOD) or (kind == Kind.RETURN and state not in _NOT_BACK):
+    # A name stays good while one of its addresses fails, so a move between good states says nothing of that.
+    if kind == Kind.TRANSITION and state in _GOOD and record.previous not in _GOOD:
+        return OutageEnding.BACK
+    # A return has a cause if another of the name's addresses is still failing.
+    if kind == Kind.RETURN and state not in _NOT_BACK and not record.cause:
         return OutageEnding.BACK
     if kind in (Kind.REMOVED, Kind.TRANSITION) and record.expected is False:
         return OutageEnding.REMOVED
@@ -57,6 +68,10 @@ class IncidentTracker:
         self._started = 0.0
         # The latest counts of clients that gave up, which belong to no incident so far.
         self._quitters: deque[Record] = deque(maxlen=64)
+        self._drill: Record | None = None
+        # The latest stall, and its incident once it has one.
+        self._stall: Record | None = None
+        self._stalled: Incident | None = None
 
     def add(self, record: Record) -> None:
         kind = record.kind
@@ -74,6 +89,8 @@ class IncidentTracker:
             self._note_quitters(record)
         elif kind == Kind.CLOSED:
             self._close(record)
+        elif kind == NoteKind.DRILL:
+            self._drill = record
         elif kind == Kind.STAMPEDE and self.incidents and self.incidents[-1].open_outages:
             self.incidents[-1].stampede = True
         elif not record.server:
@@ -100,6 +117,7 @@ class IncidentTracker:
             outage = Outage([record], ending=OutageEnding.REMOVED, ended=record.time)
         else:
             outage = Outage([record])
+            outage.drill_until = self._end_of_drill(outage)
             incident = self._recent(record, outage.began, 0.0)
             if incident and earlier and earlier.incident is incident and len(incident.outages) >= _CROWDED:
                 incident = None
@@ -117,6 +135,14 @@ class IncidentTracker:
         self._outages[outage.fall.server] = outage
         if len(self._outages) > _MOST_SERVERS:
             del self._outages[next(iter(self._outages))]
+
+    def _end_of_drill(self, outage: Outage) -> float | None:
+        if (drill := self._drill) and drill.server == outage.fall.server:
+            end = drill.time + (drill.seconds or 0)
+            # The check that first meets the drill may have begun just before it.
+            if drill.time - _COUNTS_SLACK <= outage.began <= end:
+                return end
+        return None
 
     def _enter(self, outage: Outage, incident: Incident, record: Record) -> Incident:
         outage.incident = incident
@@ -136,6 +162,7 @@ class IncidentTracker:
 
     def _end(self, outage: Outage, ending: OutageEnding, record: Record) -> None:
         outage.ending, outage.ended = ending, record.time
+        outage.has_left_dns = record.kind == NoteKind.LEFT_DNS
         outage.last_failed = record.other_result or outage.last_failed
         incident = outage.incident
         assert incident
@@ -167,8 +194,10 @@ class IncidentTracker:
 
     def _note_quitters(self, record: Record) -> None:
         """Any client may give up on a sound server, so that begins no incident, and prolongs none."""
-        outage = self._outages.get(record.server)
-        if outage and (outage.ended or math.inf) + _COUNTS_SLACK > record.time:
+        outage, stall = self._outages.get(record.server), self._stall
+        if record.reason == WHILE_STALLED and stall and record.time < stall.time + _JOIN_FLOOD:
+            incident: Incident | None = self._incident_of_stall(stall)
+        elif outage and (outage.ended or math.inf) + _COUNTS_SLACK > record.time:
             incident = self._cut_off or outage.incident
         else:
             incident = self._cut_off or self._recent(record, record.time, _COUNTS_SLACK)
@@ -186,15 +215,30 @@ class IncidentTracker:
             incident.count_apart(record)
 
     def _close(self, record: Record) -> None:
+        ending, count = ending_of(record), record.closed or 0
+        if ending is ConnectionEnding.LOST:
+            self._count(replace(record, kind=Kind.LOST))
+        elif ending is ConnectionEnding.MOVED and self._count_moved(record):
+            return
+        elif incident := self._newest_open():
+            if ending is ConnectionEnding.STOPPED:
+                incident.stopped += count
+                incident.stopped_at = incident.stopped_at or record.time
+            else:
+                incident.had_other_closings = True
+
+    def _count_moved(self, record: Record) -> bool:
+        """Returns whether trouble moved them, and not only an operator's order."""
         outage, for_failure = self._outages.get(record.server), record.reason == Reason.FAILURE
-        if outage and record.reason != "stop" and (for_failure or not outage.ending):
-            if self._charge(record, for_failure):
-                outage.freed_at = record.time
-        elif record.reason == Reason.AUTOMATIC_FAILBACK and (
-            incident := self._recent(record, record.time, _COUNTS_SLACK)
-        ):
+        if outage and (for_failure or not outage.ending) and self._charge(record, for_failure):
+            outage.freed_at = record.time
+            return True
+        incident = self._recent(record, record.time, _COUNTS_SLACK)
+        if incident and record.reason == Reason.AUTOMATIC_FAILBACK:
             incident.moved_back += record.closed or 0
             incident.of_pods[record.kind] += record.of_pods or 0
+            return True
+        return False
 
     def _charge(self, record: Record, shows_failure: bool) -> bool:
         """Adds a count to its server's outage, if it has one. A server that was given up may still fail."""
@@ -220,8 +264,12 @@ class IncidentTracker:
             incident = self._cut_off = self._recent(record, began, 0.0) or self._begin(record)
             incident.began, incident.latest = min(incident.began, began), record.time
             incident.first_cut = incident.first_cut or record
-            incident.cut_since = incident.cut_since or began
-            incident.cuts += 1
+            if not incident.cut_since:
+                incident.cuts.append((began, None))
+        elif record.kind == NoteKind.STALL:
+            self._stall, self._stalled = record, None
+            if (record.seconds or 0) >= _LONG_STALL:
+                self._incident_of_stall(record)
         elif record.kind in (ReachKind.RESTORED, RunKind.HANDOVER):
             # The new process records a cut-off afresh.
             self._end_cut_off(record)
@@ -230,9 +278,23 @@ class IncidentTracker:
 
     def _end_cut_off(self, record: Record) -> None:
         if (incident := self._cut_off) and incident.cut_since:
-            incident.cut_off += max(record.time - incident.cut_since, 0)
+            incident.cuts[-1] = (incident.cut_since, max(record.time, incident.cut_since))
+            incident.was_cut_off_at_stop |= record.kind == RunKind.STOP
             incident.latest = incident.settled = record.time
-            incident.cut_since = self._cut_off = None
+            self._cut_off = None
+
+    def _incident_of_stall(self, stall: Record) -> Incident:
+        if self._stalled is None:
+            began = stall.time - (stall.seconds or 0)
+            incident = self._stalled = self._recent(stall, began, 0.0) or self._begin(stall)
+            incident.first_stall = incident.first_stall or stall
+            incident.stalled += stall.seconds or 0
+            incident.began = min(incident.began, began)
+            incident.latest, incident.settled = (
+                max(incident.latest, stall.time),
+                max(incident.settled, stall.time),
+            )
+        return self._stalled
 
     def _interrupt(self, record: Record) -> None:
         if record.kind == RunKind.STOP:
@@ -274,6 +336,10 @@ class IncidentTracker:
         # Otherwise the clock has been set back.
         in_order = record.time >= newest.latest - _COUNTS_SLACK
         return newest if in_order and began < reach else self._cut_off
+
+    def _newest_open(self) -> Incident | None:
+        """Only the latest few are looked at, since every closing in a long history asks."""
+        return next((i for i in islice(reversed(self.incidents), _CROWDED) if i.ended is None), None)
 
     def _current(self, record: Record) -> Incident:
         return self._recent(record, record.time, _COUNTS_SLACK) or self._begin(record)

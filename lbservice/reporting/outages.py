@@ -14,6 +14,8 @@ from lbservice.store.records import Record
 # A process that dies resets a connection or two before it refuses them. That is one cause, the later.
 _DYING = 1.5
 _MOST_CAUSES = 4
+# The checks may take this long to find a server good again after a drill.
+_BACK_FROM_DRILL = 30.0
 # The counts that one server is answerable for.
 OF_A_SERVER = (Kind.LOST, Kind.RESCUED)
 
@@ -39,6 +41,14 @@ class Outage:
     # When it was last known to fail, and for how long lbservice did not run meanwhile.
     last_failed: float | None = None
     unwatched: float = 0.0
+    # It was the outage of one of a name's addresses, which then left DNS.
+    has_left_dns: bool = False
+    # The end of the drill during which it began.
+    drill_until: float | None = None
+
+    def is_drill(self, now: float) -> bool:
+        """One that outlasts its drill is real, whatever began it."""
+        return self.drill_until is not None and (self.ended or now) <= self.drill_until + _BACK_FROM_DRILL
 
     @property
     def fall(self) -> Record:
@@ -90,15 +100,26 @@ class Incident:
     # By kind, server, and for refusals their reason.
     series: dict[tuple[str, str, str], Series] = field(default_factory=dict)
     crashes: list[Crash] = field(default_factory=list)
-    # The seconds of the cut-offs that are over, the first one's event, and the start of one that lasts.
-    cut_off: float = 0.0
+    # When each cut-off began and ended, the first one's event, and whether a stop hid the end of any.
+    cuts: list[tuple[float, float | None]] = field(default_factory=list)
     first_cut: Record | None = None
-    cuts: int = 0
-    cut_since: float | None = None
+    was_cut_off_at_stop: bool = False
+    # The first stall of lbservice itself, and the seconds of them all.
+    first_stall: Record | None = None
+    stalled: float = 0.0
     moved_back: int = 0
+    # Whether a drain or the like closed connections meanwhile, which are no cost of the incident.
+    had_other_closings: bool = False
     # The pods' share of each count, by the kind of its event.
     of_pods: Counter[str] = field(default_factory=Counter)
     stampede: bool = False
+    # The connections that a stop of lbservice closed meanwhile, and the time of the first such stop.
+    stopped: int = 0
+    stopped_at: float | None = None
+
+    @property
+    def cut_since(self) -> float | None:
+        return self.cuts[-1][0] if self.cuts and self.cuts[-1][1] is None else None
 
     @property
     def ended(self) -> float | None:
@@ -111,8 +132,13 @@ class Incident:
 
     @property
     def planned(self) -> bool:
-        others = self.series or self.crashes or self.cuts
+        others = self.series or self.crashes or self.cuts or self.stalled
         return not others and all(outage.fall.drained for outage in self.outages)
+
+    def is_drill(self, now: float) -> bool:
+        """Clients may give up on a server that is being drilled, and that is part of the drill."""
+        others = self.crashes or self.cuts or self.stalled or self.total(Kind.REFUSED)
+        return bool(self.outages) and not others and all(outage.is_drill(now) for outage in self.outages)
 
     @property
     def servers(self) -> tuple[str, ...]:

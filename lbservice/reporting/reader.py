@@ -1,7 +1,7 @@
 """Takes snapshots of a running pool. Only this module and ``explain`` look into the registry for readers."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain
@@ -19,6 +19,7 @@ from lbservice.reporting import snapshot as frozen
 from lbservice.reporting.build import VERSION
 from lbservice.reporting.connections import ConnectionList
 from lbservice.reporting.digest import Digest
+from lbservice.reporting.period import Period
 from lbservice.reporting.pods import EndpointSnapshot, PodsSnapshot, drain_coverage
 from lbservice.reporting.series import Sample, Swing
 from lbservice.reporting.snapshot import Time
@@ -54,6 +55,8 @@ class PoolReader:
     _origin: Callable[[Address, bool], str]
     _setup: Callable[[], PoolSetup]
     open_connections: ConnectionList
+    # How many connections each server finished between two wall times.
+    _finished: Callable[[float, float], Mapping[str, int]]
 
     def snapshot(self, only: Iterable[Address] | None = None) -> frozen.PoolSnapshot:
         """A pool may have 2,000 servers. With ``only``, the others are left out of ``servers``."""
@@ -121,6 +124,14 @@ class PoolReader:
     def incidents(self, limit: int, since: float = -math.inf, **more: Any) -> list[frozen.IncidentSnapshot]:
         """Takes the terms of ``PoolDigest.incidents``."""
         return self._digest.of(self.name).incidents(self._wall.now(), limit, since=since, **more)
+
+    def period(self, since: float, until: float) -> Period:
+        """The endings and the outages between two wall times."""
+        return self._digest.period(self.name, since, until, self._finished(since, until))
+
+    def last_drills(self) -> Mapping[str, float]:
+        """When each server was last drilled, as far as the history goes."""
+        return self._digest.of(self.name).drills
 
     def counters(self) -> frozen.PoolCounters:
         servers = []

@@ -147,13 +147,16 @@ class OutageSnapshot(Struct, frozen=True):
     ended: Time | None
     cause: Annotated[str | None, Meta(description="How it first failed, such as timeout or refused.")]
     planned: Annotated[bool, Meta(description="It was drained.")]
-    closed: Annotated[int, Meta(description="Its connections that lbservice closed, to move their clients.")]
+    closed: Annotated[int, Meta(description="Its connections that were moved to a working server.")]
     freed_in: Annotated[float | None, Meta(description="Seconds from began until the last of those.")]
     rescued: Annotated[int, Meta(description="New connections that a race saved from it.")]
-    lost: Annotated[int, Meta(description="Connections that it ended itself.")]
+    lost: Annotated[int, Meta(description="Its connections that it ended, or that had nowhere to go.")]
     last_worked: Time | None = None
     ending: OutageEnding | None = None
     summary: str = ""
+    drill: Annotated[bool, Meta(description="`lbservice drill` caused it, and it ended with the drill.")] = (
+        False
+    )
 
 
 class IncidentSnapshot(Struct, frozen=True):
@@ -164,8 +167,8 @@ class IncidentSnapshot(Struct, frozen=True):
     ended: Time | None
     servers: tuple[str, ...]
     summary: str
-    closed: Annotated[int, Meta(description="Connections that lbservice closed, to move their clients.")]
-    lost: Annotated[int, Meta(description="Connections that a server in trouble ended itself.")]
+    closed: Annotated[int, Meta(description="Connections that were moved to a working server.")]
+    lost: Annotated[int, Meta(description="Connections that a fault ended, or that had nowhere to go.")]
     rescued: Annotated[int, Meta(description="New connections that a race saved from such a server.")]
     refused: Annotated[int, Meta(description="Clients that got no server.")]
     outages: tuple[OutageSnapshot, ...] = ()
@@ -177,6 +180,10 @@ class IncidentSnapshot(Struct, frozen=True):
     ] = None
     planned: Annotated[bool, Meta(description="Nothing happened but outages of drained servers.")] = False
     of_pods: PodCounts = PodCounts()
+    stopped: Annotated[int, Meta(description="Connections that a stop of lbservice closed meanwhile.")] = 0
+    stalled: Annotated[float, Meta(description="Seconds in which lbservice itself was frozen.")] = 0.0
+    at_least: Annotated[bool, Meta(description="A crash may have lost some counts.")] = False
+    drill: Annotated[bool, Meta(description="Nothing happened but a drill.")] = False
 
 
 class RollState(StrEnum):

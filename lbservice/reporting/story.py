@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from lbservice.base.outcome import Outcome
 from lbservice.base.text import exact_span, plural, printable
-from lbservice.registry.events import Kind
+from lbservice.registry.events import ENDED_BY_SERVER, Kind
 from lbservice.registry.states import State
 from lbservice.reporting.outages import OF_A_SERVER, Crash, Incident, Outage, Series, is_first_sight
 from lbservice.reporting.pods import PodCounts
@@ -44,11 +44,12 @@ _SHARP = 3.0
 
 def tell(incident: Incident, now: float) -> IncidentSnapshot:
     """``now`` is wall time."""
-    story, ended = _Story(incident), incident.ended
+    story, ended = _Story(incident, now), incident.ended
     outages = tuple(map(story.outage, sorted(incident.outages, key=lambda outage: outage.began)))
-    cut_off = incident.cut_off + (max(now - incident.cut_since, 0) if incident.cut_since else 0)
+    cut_off = sum(max((end or now) - began, 0) for began, end in incident.cuts)
     gave_up, watched = incident.total(Kind.GAVE_UP), incident.is_watched
-    sentences = [_planned(outages, now)] if incident.planned else []
+    is_drill = incident.is_drill(now)
+    sentences = ["Drill."] if is_drill else [_planned(outages, now)] if incident.planned else []
     sentences += [outage.summary for outage in outages[:_MOST_TOLD]]
     sentences += [f"{sentence}." for sentence in story.the_rest()]
     return IncidentSnapshot(
@@ -65,6 +66,10 @@ def tell(incident: Incident, now: float) -> IncidentSnapshot:
         cut_off=round(cut_off, 3) if watched or cut_off else None,
         gave_up=gave_up if watched or gave_up else None,
         planned=incident.planned,
+        stopped=incident.stopped,
+        stalled=round(incident.stalled, 3),
+        at_least=bool(incident.crashes),
+        drill=is_drill,
         of_pods=PodCounts(*(incident.of_pods[kind] for kind in _OF_PODS)),
     )
 
@@ -92,8 +97,8 @@ def _verb(record: Record) -> str:
 
 
 class _Story:
-    def __init__(self, incident: Incident) -> None:
-        self._incident = incident
+    def __init__(self, incident: Incident, now: float) -> None:
+        self._incident, self._now = incident, now
         self._day = datetime.fromtimestamp(incident.began, UTC).date()
 
     def _clock(self, time: float) -> str:
@@ -133,6 +138,7 @@ class _Story:
             lost=counts[Kind.LOST],
             last_worked=_time(outage.last_worked),
             ending=outage.ending,
+            drill=outage.is_drill(self._now),
             summary=f"{course}: {', '.join(clients)}." if clients else f"{course}.",
         )
 
@@ -152,7 +158,8 @@ class _Story:
         ending = ", and is not back yet"
         if outage.ending and outage.ended:
             after = outage.last_failed if outage.ending is OutageEnding.BACK else None
-            ending = f", and {_ENDINGS[outage.ending]} {self._when(outage.ended, after)}"
+            how = "that address left DNS" if outage.has_left_dns else _ENDINGS[outage.ending]
+            ending = f", and {how} {self._when(outage.ended, after)}"
         if outage.unwatched > _SHARP:
             ending += f" (lbservice did not run for {exact_span(outage.unwatched)} of that time)"
         return ending
@@ -162,6 +169,10 @@ class _Story:
         incident = self._incident
         if untold := incident.outages[_MOST_TOLD:]:
             yield f"{plural(len(untold), 'more outage')} followed"
+        if stall := incident.first_stall:
+            began = self._clock(stall.time - (stall.seconds or 0))
+            in_all = " in all" if incident.stalled != stall.seconds else ""
+            yield f"lbservice itself was stalled for {exact_span(incident.stalled)}{in_all}, from {began}"
         if cut := incident.first_cut:
             yield from self._cut_off(cut)
         # A pool may have thousands of servers that lose races, and the pool's own counts must not give way.
@@ -170,20 +181,25 @@ class _Story:
         if others := in_order[_MOST_TOLD:]:
             yield f"Other servers cost {plural(sum(series.count for series in others), 'more connection')}"
         yield from map(self._crash, incident.crashes)
+        if incident.stopped_at:
+            closed = plural(incident.stopped, "connection")
+            yield f"lbservice was stopped {self._when(incident.stopped_at)}, which closed {closed}"
         if incident.moved_back:
             yield f"{_were(incident.moved_back, 'connection')} moved back from the fallback"
         if shares := [f"{n:,} {word}" for kind, word in _OF_PODS.items() if (n := incident.of_pods[kind])]:
             yield f"Pods' share of those connections: {', '.join(shares)}"
         if incident.stampede:
             yield "The pool spread new connections, to avoid a stampede"
-        touched = incident.series or incident.crashes or incident.cuts or incident.moved_back
+        has_closings = incident.moved_back or incident.stopped or incident.had_other_closings
+        touched = has_closings or incident.series or incident.crashes or incident.cuts or incident.stalled
         if incident.is_watched and not touched and not any(o.counts.total() for o in incident.outages):
             yield "No connection was closed, lost or refused" + " so far" * (incident.ended is None)
 
     def _cut_off(self, first: Record) -> Iterator[str]:
         incident, none = self._incident, "No undrained server" if first.drained else "No server"
-        if over := incident.cuts - bool(incident.cut_since):
-            length = exact_span(incident.cut_off) + " in all" * (over > 1)
+        if lengths := [end - began for began, end in incident.cuts if end is not None]:
+            length = exact_span(sum(lengths)) + (" in all" if len(lengths) > 1 else "")
+            length = f"at least {length}" if incident.was_cut_off_at_stop else length
             yield f"{none} worked for {length}, from {self._clock(first.began or first.time)}"
         if incident.cut_since:
             yield f"{none} has worked since {self._clock(incident.cut_since)}"
@@ -191,10 +207,16 @@ class _Story:
     def _series(self, series: Series) -> str:
         first, count = series.first, series.count
         when = f"{'at' if count == first.closed else 'from'} {self._clock(first.time)}"
+        # A crash may have taken the last counts with it.
+        at_least = "At least " if self._incident.crashes else ""
         if first.kind == Kind.GAVE_UP:
-            return f"{plural(count, 'client')} gave up before any server had answered"
+            return f"{at_least}{plural(count, 'client')} gave up before any server had answered"
         if first.kind == Kind.REFUSED:
-            return f"{_were(count, 'client')} refused {when} ({printable(first.detail or first.reason, 120)})"
+            why = printable(first.detail or first.reason, 120)
+            return f"{at_least}{_were(count, 'client')} refused {when} ({why})"
+        if first.kind == Kind.LOST and first.reason not in ("", ENDED_BY_SERVER):
+            whose, why = f" on {first.server}" if first.server else "", f"{first.reason}: {first.detail}"
+            return f"{_were(count, 'connection')} lost{whose} {when} ({printable(why, 120)})"
         if first.kind == Kind.LOST:
             return f"{first.server} dropped {plural(count, 'connection')} {when}"
         return (

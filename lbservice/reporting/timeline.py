@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lbservice.base.whereabouts import Whereabouts
 from lbservice.registry.events import Kind
 from lbservice.registry.states import State
-from lbservice.store.records import Record, RunKind
+from lbservice.store.records import NoteKind, Record, RunKind
 
 NOT_RUNNING, ABSENT, UNKNOWN = "not running", "not in the pool", "no record"
 DRAINED, FLAPPING, FAILED = "drained", "flapping", State.FAILED.name
@@ -60,6 +60,7 @@ class Timeline:
             RunKind.START,
             Whereabouts.MISSING,
             Whereabouts.FOUND,
+            NoteKind.LEFT_DNS,
         ):
             # A listed name goes on working when one of its addresses has an outage.
             self._in_outage = (

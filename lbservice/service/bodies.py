@@ -6,6 +6,7 @@ msgspec does not decode them, since people type them: "Timeout": "1m30s" and "fo
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, TypeVar, get_args
 
+import msgspec
 from msgspec import Meta, Struct, structs
 
 from lbservice.base.documents import parse_json
@@ -39,6 +40,15 @@ Duration = Annotated[
         _duration,
         {"type": "number", "minimum": 0, "maximum": values.LONGEST_DURATION, "description": _SECONDS},
         {"type": "string", "format": "time-span", "examples": ["250ms", "1m30s"]},
+        _NULL,
+    ),
+]
+DrillLength = Annotated[
+    Any,
+    _spelled(
+        _duration,
+        {"type": "number", "minimum": 0, "maximum": values.LONGEST_DRILL},
+        {"type": "string", "format": "drill-length", "examples": ["15s"]},
         _NULL,
     ),
 ]
@@ -87,6 +97,14 @@ class FailbackBody(Body):
     over: Duration = 0.0
 
 
+class DrillBody(Body):
+    seconds: DrillLength = msgspec.field(default=15.0, name="for")
+
+    def check(self, fields: Fields) -> None:
+        if self.seconds > values.LONGEST_DRILL:
+            raise fields.error("for", f"a drill lasts {exact_span(values.LONGEST_DRILL)} at most")
+
+
 class ServersBody(Body):
     servers: Addresses
 
@@ -110,7 +128,7 @@ def read_fields(body: type[B], fields: Fields) -> B:
     for field in structs.fields(body):
         _, spelling, *nullable = get_args(field.type)
         if not field.required:
-            found[field.name] = fields.get(field.name, spelling.extra["read"], field.default)
+            found[field.name] = fields.get(field.encode_name, spelling.extra["read"], field.default)
         elif nullable and fields.mentions(field.name):
             found[field.name] = fields.get(field.name, spelling.extra["read"], None)
         else:
@@ -121,9 +139,10 @@ def read_fields(body: type[B], fields: Fields) -> B:
 
 
 def read_json(body: type[B], data: bytes) -> B:
+    keys = [field.encode_name for field in structs.fields(body)]
     table = parse_json(data, "the body") if data.strip() else {}
     if table is None:
-        table = dict.fromkeys(body.__struct_fields__)
+        table = dict.fromkeys(keys)
     if not isinstance(table, dict):
         raise BadInput("the body must be a JSON object")
-    return read_fields(body, Fields(table, body.__struct_fields__))
+    return read_fields(body, Fields(table, keys))

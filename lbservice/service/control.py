@@ -36,6 +36,8 @@ class Control:
     # Carries out at once whatever closing a change has made due.
     settle: Callable[[], None]
     _last_byte: Callable[[Address], float]
+    # Takes the server, the seconds and the actor. It changes nothing but the record.
+    note_drill: Callable[[Address, float, str], None]
     _preview_lock: DeferredLock = field(default_factory=DeferredLock)
 
     @asynccontextmanager

@@ -41,6 +41,7 @@ from lbservice.service.driver import Driver
 from lbservice.service.proxying import Proxying
 from lbservice.service.resources import ProcessResources
 from lbservice.service.rules import RulesKeeper
+from lbservice.store.finished import FinishedCounts
 from lbservice.store.recorder import Handover, Recorder
 from lbservice.store.records import dump_drains, load_drains
 
@@ -62,6 +63,7 @@ class Pool:
         self.listening: Sequence[Address] = ()
         # Held by an operator's change, and by a reload.
         self.change_lock = DeferredLock()
+        self._finished = FinishedCounts(name, resources.store, resources.wall)
         self._recorder = Recorder(name, resources.history, resources.store, resources.wall)
         detail = "; ".join(filter(None, [f"version {VERSION}", start_detail]))
         self._recorder.start(detail, handover, lambda: self.factory.clients)
@@ -75,7 +77,9 @@ class Pool:
             self.trends,
             self._recorder,
             lambda address: self.membership.absences.is_awaited(address),
+            lambda address: self.membership.is_retired(address),
         )
+        resources.stalls.listeners.append(self._witness.note_stall)
         self.membership: Membership = Membership(
             name,
             reactor,
@@ -136,6 +140,7 @@ class Pool:
             self.membership.origin,
             self._setup,
             ConnectionList(reactor, self.factory, self.steering.flows, client_names),
+            self._finished.between,
         )
         self.control = Control(
             name,
@@ -148,6 +153,7 @@ class Pool:
             lambda: self.settings,
             self.driver.settle,
             self.driver.last_byte,
+            self._witness.note_drill,
         )
         # What each running part was started with, to tell whether a change concerns it.
         self._built_from: dict[str, object] = {}
@@ -197,6 +203,7 @@ class Pool:
             part.stop()
         self._connector.paths.keep_only(())
         self._recorder.stop(why)
+        self._resources.stalls.listeners.remove(self._witness.note_stall)
         self._resources.store.on_late_load.remove(self._apply_saved)
 
     # What discovery needs to know

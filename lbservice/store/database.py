@@ -42,6 +42,8 @@ _FACTS = [
     "CREATE TABLE IF NOT EXISTS event_context "
     "(id INTEGER PRIMARY KEY, watched INTEGER, expected INTEGER, other_result REAL, of_pods INTEGER)",
 ]
+# The columns that event_context has gained since. Earlier releases write it by name, and ignore these.
+_LATER_COLUMNS = {"ending": "TEXT", "seconds": "REAL"}
 # Which of a record's fields each table holds, after the id.
 _FIELDS = {"events": slice(1, 11), "event_facts": slice(11, 17), "event_context": slice(17, None)}
 
@@ -136,8 +138,7 @@ class Database:
         """Store all of it or none, and prune the history."""
         oldest = (run[1] if pruning_time is None else pruning_time) - MAX_AGE
         with self._transaction():
-            for statement in _FACTS:
-                self._db.execute(statement)
+            self._add_fact_tables()
             rows = [(pool, key, json.dumps(value)) for (pool, key), value in values.items()]
             self._db.executemany("INSERT OR REPLACE INTO saved VALUES (?, ?, ?)", rows)
             self._db.executemany("INSERT OR REPLACE INTO runs VALUES (?, ?)", {run, run_before or run})
@@ -151,6 +152,14 @@ class Database:
             for table in self._fact_tables():
                 self._db.execute(f"DELETE FROM {table} WHERE id < (SELECT min(id) FROM events)")
         self._events = count
+
+    def _add_fact_tables(self) -> None:
+        for statement in _FACTS:
+            self._db.execute(statement)
+        present = {name for _, name, *_ in self._db.execute("PRAGMA table_info(event_context)")}
+        for name, kind in _LATER_COLUMNS.items():
+            if name not in present:
+                self._db.execute(f"ALTER TABLE event_context ADD COLUMN {name} {kind}")
 
     def _insert(self, table: str, events: Sequence[Record]) -> int:
         columns = ("id", *Record.__struct_fields__[_FIELDS[table]])

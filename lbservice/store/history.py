@@ -14,6 +14,20 @@ from lbservice.store.store import Store
 
 _IN_MEMORY = 2000
 _MOST_PACED = 10_000
+_COMES_IN_STEPS = (Kind.CLOSED, Kind.GAVE_UP, Kind.REFUSED)
+# In a flood that lasts, the proxy reports its counts only every half minute.
+_LONGEST_GAP = 40.0
+
+# The pool, the server, the kind of event and its reason.
+_Series = tuple[str, str, Kind, str]
+
+
+class _Step(NamedTuple):
+    """Its times are monotonic."""
+
+    began: float
+    at: float
+    record: Record
 
 
 class Page(NamedTuple):
@@ -29,8 +43,8 @@ class History:
     def __init__(self, store: Store, wall: WallClock) -> None:
         self._store = store
         self._wall = wall
-        # Of each paced closing, by pool, server and reason: when it began, and its latest step.
-        self._steps: dict[tuple[str, str, str], tuple[float, Record]] = {}
+        # The latest step of each paced closing, and of each run of give-ups or refusals.
+        self._steps: dict[_Series, _Step] = {}
         self._newest: deque[Record] = deque(maxlen=_IN_MEMORY)
         self.listeners: set[Callable[[Record], None]] = set()
 
@@ -46,10 +60,8 @@ class History:
     def add(self, pool: str, event: Event, drained: bool = False, **facts: Any) -> None:
         """``facts`` are further fields of the Record."""
         server, reason = str(event.server or ""), str(event.reason)
-        paced = event.began if event.kind is Kind.CLOSED else None
-        began, step = self._steps.get((pool, server, reason), (None, None))
-        if paced is None or paced != began:
-            step = None
+        series = pool, server, event.kind, reason
+        began, step = self._place_in_series(series, event)
         record = self.note(
             self._wall.at(event.at),
             pool,
@@ -63,17 +75,24 @@ class History:
             of_pods=event.of_pods or None,
             actor=event.actor,
             cause=event.cause and event.cause.value,
-            began=None if event.began is None else self._wall.at(event.began),
+            began=None if began is None else self._wall.at(began),
             target=event.to and str(event.to),
             drained=drained if drained or event.kind in (Kind.ADDED, Kind.DRAIN, Kind.UNDRAIN) else None,
             total=step and (step.total or step.closed or 0) + (event.count or 0),
             replaces=step and step.id,
             **facts,
         )
-        if paced is not None:
-            self._steps[pool, server, reason] = (paced, record)
+        if began is not None and event.kind in _COMES_IN_STEPS:
+            self._steps[series] = _Step(began, event.at, record)
             if len(self._steps) > _MOST_PACED:
                 del self._steps[next(iter(self._steps))]
+
+    def _place_in_series(self, series: _Series, event: Event) -> tuple[float | None, Record | None]:
+        """When the event began, and the step before it, if it continues a series that is shown as one row."""
+        last, began = self._steps.get(series), event.began
+        if event.kind is Kind.GAVE_UP or (event.kind is Kind.REFUSED and event.reason != "limit"):
+            began = last.began if last and event.at - last.at < _LONGEST_GAP else event.at
+        return began, last.record if last and last.began == began else None
 
     def note(self, time: float, *fields: Any, **more: Any) -> Record:
         """Takes the fields of a Record, after its id."""

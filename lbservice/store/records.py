@@ -15,10 +15,11 @@ from msgspec import Meta, Struct
 
 from lbservice.base.address import Address, parse_address
 from lbservice.base.clock import WallClock
+from lbservice.base.endings import ConnectionEnding
 from lbservice.base.errors import BadInput
 from lbservice.base.text import printable
 from lbservice.base.whereabouts import Whereabouts
-from lbservice.registry import Drain, Kind
+from lbservice.registry import Drain, Kind, Reason
 
 # Up to the year 5000, which rules out NaN and whatever cannot be shown as a date.
 Seconds = Annotated[float, Meta(ge=0, le=1e11)]
@@ -47,7 +48,18 @@ class ReachKind(StrEnum):
     RESTORED = "restored"
 
 
-KINDS: tuple[str, ...] = (*Kind, *Whereabouts, *ReachKind, *RunKind)
+class NoteKind(StrEnum):
+    """What explains other events, though the registry knows nothing of it."""
+
+    # lbservice did not run for ``seconds``, though it was not stopped.
+    STALL = "stall"
+    # An operator is about to make the server look hung, for ``seconds``.
+    DRILL = "drill"
+    # The last of a name's failing addresses has left its DNS records.
+    LEFT_DNS = "left-dns"
+
+
+KINDS: tuple[str, ...] = (*Kind, *Whereabouts, *ReachKind, *RunKind, *NoteKind)
 # The reason of a stop that the next start has noticed. It is stored, so it must not be reworded.
 CRASHED = "the service was killed, or its machine went down"
 
@@ -89,6 +101,37 @@ class Record(Struct, frozen=True, array_like=True):
     other_result: Seconds | None = None
     # How many of ``closed`` came from pods.
     of_pods: int | None = None
+    # For the kind "closed", how those connections ended. ``ending_of`` answers that for every record.
+    ending: str | None = None
+    # The length of a stall or a drill.
+    seconds: Seconds | None = None
+
+
+_ENDINGS_BY_KIND: dict[str, ConnectionEnding] = {
+    Kind.LOST: ConnectionEnding.LOST,
+    Kind.GAVE_UP: ConnectionEnding.GAVE_UP,
+    Kind.REFUSED: ConnectionEnding.REFUSED,
+    # Only the stop that is recorded after a crash has a count.
+    RunKind.STOP: ConnectionEnding.LOST,
+}
+# Releases up to 0.3.0 stored no ending with a closing. These are the words that they wrote.
+_EARLIER_ENDINGS: dict[str, ConnectionEnding] = {
+    **dict.fromkeys(Reason, ConnectionEnding.MOVED),
+    "stop": ConnectionEnding.STOPPED,
+    "error": ConnectionEnding.LOST,
+    "the server stopped answering": ConnectionEnding.LOST,
+}
+_ENDINGS_BY_NAME = {ending.value: ending for ending in ConnectionEnding}
+
+
+def ending_of(record: Record) -> ConnectionEnding | None:
+    """How the connections that this event counts ended, or None if it is about something else."""
+    if record.kind != Kind.CLOSED:
+        return None if record.closed is None else _ENDINGS_BY_KIND.get(record.kind)
+    if record.ending:
+        return _ENDINGS_BY_NAME.get(record.ending)
+    earlier = _EARLIER_ENDINGS.get(record.reason) or _EARLIER_ENDINGS.get(record.detail)
+    return earlier or ConnectionEnding.FINISHED
 
 
 class SavedDrain(Struct):
@@ -127,6 +170,14 @@ class SavedRun(Struct):
     servers: list[str] = []
     # None after a clean stop.
     running_since: float | None = None
+
+
+class SavedFinished(Struct):
+    """Sums of the connections that finished: when each sum's time starts, and its count for each server."""
+
+    # How often they have been saved, which tells whether a census is older than the last save.
+    saves: int = 0
+    sums: list[tuple[int, dict[str, int]]] = []
 
 
 class Unsent(Struct):
@@ -183,6 +234,7 @@ _FORMS: dict[str, Any] = {
     "addresses": dict[str, list[SavedIp]],
     "tls servers": list[SavedAddress],
     "run": SavedRun,
+    "finished": SavedFinished,
     "pruning clock": Seconds,
 }
 

@@ -14,7 +14,7 @@ from lbservice.base.clock import Alarm, Clock, WallClock, within
 from lbservice.base.errors import Unavailable
 from lbservice.base.log import Log
 from lbservice.base.workers import Workers
-from lbservice.store.census import Census
+from lbservice.store.census import Census, Counted, Unrecorded
 from lbservice.store.database import Database, Saved
 from lbservice.store.pending import PRUNING_CLOCK, Pending, PendingFile
 from lbservice.store.records import Record, Unsent
@@ -96,6 +96,9 @@ class Store:
         # Each pool's count of connections: now, and when the run before was last alive.
         self.open_connections: dict[str, Callable[[], int]] = {}
         self.last_census: Mapping[str, int] = {}
+        # The same for the endings that each pool has yet to record.
+        self.unrecorded: dict[str, Callable[[], Unrecorded]] = {}
+        self.last_unrecorded: dict[str, Unrecorded] = {}
         self.on_late_load: list[Callable[[], None]] = []
 
     def load(self) -> None:
@@ -103,7 +106,9 @@ class Store:
         try:
             found, self._saved = self._read_contents(), {}
             self._take(found)
-            self.last_census = self._census.read(found.runs[-1][0]) if found.runs else {}
+            if found.runs:
+                counted = self._census.read(found.runs[-1][0], self.last_id)
+                self.last_census, self.last_unrecorded = counted.connections, counted.unrecorded
         except Unavailable as error:
             self._note_problem(str(error))
         self._note_findings()
@@ -295,7 +300,8 @@ class Store:
 
         if self.is_loaded:
             counts = {pool: count() for pool, count in self.open_connections.items()}
-            self._worker.run(self._census.write, self.runs[-1][0], counts)
+            unrecorded = {pool: find() for pool, find in self.unrecorded.items()}
+            self._worker.run(self._census.write, Counted(self.runs[-1][0], counts, unrecorded, self.last_id))
         self._worker.run(self._database.touch).addBoth(again)
 
     def _write(self) -> None:

@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from lbservice.base.endings import WHILE_STALLED
 from lbservice.reporting.digest import Digest, PoolDigest
 from lbservice.reporting.incidents import MOST_INCIDENTS
 from lbservice.store.records import CRASHED, Record
@@ -252,3 +253,61 @@ def test_the_digest_joins_the_stored_events_to_new_ones_and_stays_bounded(tmp_pa
     assert pool.incidents(NOON, 1, found[1].id) == pool.incidents(NOON, 1, server="a:1") == [found[2]]
     assert pool.incidents(NOON, 9, None, found[2].ended, found[0].began) == found[1:3]
     assert sum(map(len, pool.timelines.values())) <= 1500 and digest.known_since > NOON - DAY / 2
+
+
+@pytest.mark.parametrize(
+    "closing",
+    [
+        {"reason": "failure", "ending": "lost"},
+        # As 0.3.0 stored it, with no ending.
+        {"reason": "dead peer", "detail": "the server stopped answering"},
+    ],
+)
+def test_a_closing_with_nowhere_to_go_is_a_loss_and_no_move(closing):
+    (incident,) = incidents(fell(0, "a"), event(30, "a", "closed", closed=6, **closing))
+    assert (incident.closed, incident.lost, incident.outages[0].freed_in) == (0, 6, None)
+    assert "moved" not in incident.summary and "6 open connections were lost" in incident.summary
+
+
+@pytest.mark.parametrize("second", [5, 5000])
+def test_an_incident_does_not_deny_what_a_stop_or_a_drain_closed_meanwhile(second):
+    (incident,) = incidents(
+        fell(0, "a"), event(second, "b", "closed", "stop", closed=8), *restart(second, 5009)
+    )
+    assert (incident.stopped, incident.closed, incident.lost) == (8, 0, 0)
+    assert incident.summary.endswith("which closed 8 connections.")
+    (incident,) = incidents(fell(0, "a"), event(second, "b", "closed", "drain", closed=8))
+    assert incident.closed == 0 and "No connection" not in incident.summary
+
+
+def test_counts_and_a_cut_off_that_a_crash_ended_are_lower_bounds():
+    records = fell(0, "a"), event(0, "", "cut-off"), event(9, "", "gave-up", closed=149)
+    assert not incidents(*records)[0].at_least
+    (incident,) = incidents(*records, *restart(20, 21, CRASHED))
+    assert incident.at_least and "At least 149 clients gave up" in incident.summary
+    assert "No server worked for at least 20 s" in incident.summary
+
+
+def test_a_stall_is_an_incident_if_it_is_long_or_clients_gave_up_in_it():
+    assert not incidents(event(10, "", "stall", seconds=2))
+    assert incidents(event(10, "", "stall", seconds=8))[0].stalled == 8
+    quitters = event(11, "", "gave-up", WHILE_STALLED, closed=20)
+    (incident,) = incidents(event(10, "", "stall", seconds=2), quitters)
+    assert (incident.began, incident.ended, incident.servers) == (NOON + 8, NOON + 10, ())
+    assert incident.summary == (
+        "lbservice itself was stalled for 2 s, from 12:00:08. "
+        "20 clients gave up before any server had answered."
+    )
+
+
+def test_a_drill_marks_only_its_own_servers_outage_and_only_if_that_ends_with_it():
+    drill = event(0, "a", "drill", seconds=15)
+    (incident,) = incidents(drill, fell(2, "a"), back(17, "a"))
+    assert incident.drill and incident.outages[0].drill and incident.summary.startswith("Drill. a did not")
+    (incident,) = incidents(drill, fell(2, "a"), fell(3, "b"), back(17, "a"))
+    assert not incident.drill and [outage.drill for outage in incident.outages] == [True, False]
+    assert not incidents(drill, fell(16, "a"), back(20, "a"))[0].drill
+    digest = PoolDigest()
+    for record in (drill, fell(2, "a")):
+        digest.add(record)
+    assert digest.news(NOON + 10).drill and not digest.news(NOON + 60).drill
