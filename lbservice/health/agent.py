@@ -133,7 +133,9 @@ class Agent:
         now = self._context.clock.seconds()
         is_overdue = check.has_timed_out or self._pace.is_overdue(self._age(check))
         passed = (
-            None if check.has_timed_out and not answered else self._report(check, finding, now, is_overdue)
+            None
+            if check.has_timed_out and not answered
+            else self._report(check, finding, now, is_overdue, answered)
         )
         if passed:
             self._pace.note_pass(check.is_fresh, now - check.began)
@@ -151,16 +153,18 @@ class Agent:
     def _time_out(self, check: _Check, now: float) -> None:
         if not check.has_timed_out:
             detail = f"timed out after {span(self._pace.time_limit(False))}, {check.probe.stage}"
-            self._report(check, Finding(Outcome.TIMEOUT, detail), now, False)
+            self._report(check, Finding(Outcome.TIMEOUT, detail), now, is_overdue=False, answered=False)
         waiting = sum(other.has_timed_out for other in self._checks)
         if check.has_timed_out or waiting >= self._context.registry.rules.most_overdue_checks:
             self._give_up(check)
         check.has_timed_out = True
 
-    def _report(self, check: _Check, finding: Finding, now: float, is_overdue: bool) -> bool | None:
+    def _report(
+        self, check: _Check, finding: Finding, now: float, is_overdue: bool, answered: bool
+    ) -> bool | None:
         context = self._context
         passed = context.registry.check_finished(
-            self._address, finding, check.began, now, check.is_fresh, is_overdue
+            self._address, finding, check.began, now, check.is_fresh, is_overdue, answered
         )
         if passed is not None and not check.has_timed_out:
             context.observe(self._address, passed, now - check.began)

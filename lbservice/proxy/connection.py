@@ -236,8 +236,10 @@ class Connection(Entry):
             now = context.clock.seconds()
             by_server = ending in _BY_SERVER
             if by_server:
-                if self in table.young and not self.stream.bytes_from_server:
-                    context.registry.request_recheck(server, CLOSED_WITHOUT_A_BYTE, now)
+                if self in table.young:
+                    context.registry.note_first_second(server, was_dropped=True)
+                    if not self.stream.bytes_from_server:
+                        context.registry.request_recheck(server, CLOSED_WITHOUT_A_BYTE, now)
                 if ending is _SERVER_RESET or now - self.opened > _HELD_AFTER:
                     self.count(Kind.LOST, server)
             elif ending in _BY_US:

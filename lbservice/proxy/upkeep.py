@@ -60,6 +60,7 @@ class Upkeep:
                 keep_alive(connection.sock, timeout)
             self._table.reset_if_process_dies(connection.sock, connection.server_sock)
             stream = connection.stream
+            context.registry.note_first_second(connection.server, was_dropped=stream.server_finished)
             # A server may finish the handshake, and answer nothing after it.
             if stream.bytes_from_client and (
                 not stream.bytes_from_server or now - stream.last_active > _QUIET_AFTER

@@ -1,15 +1,18 @@
 """The whole answer to "why was this connection closed?". The driver and the pages read the same ``Fate``.
 
-There are three kinds of closing. A *failure* closes a failing server's connections, once another server is a
-refuge and the grace is over. An *automatic failback* empties a STANDBY once a listed server is good. An
-*eviction* carries out a drain, a removal, a failback or ``return_after`` by its deadline. The last two kinds
-are planned, and so wait a little for a moment at which a connection has no request in flight.
+There are three kinds of closing:
+
+- A *failure* closes a failing server's connections, once another server is a refuge and the grace is over.
+- An *automatic failback* empties a STANDBY once a listed server is good.
+- An *eviction* carries out a drain, a removal, a failback or ``return_after`` by its deadline.
+
+The last two are planned, and so wait a little for a moment at which a connection has no request in flight.
 """
 
 import math
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -17,9 +20,10 @@ from lbservice.base.outcome import Outcome
 from lbservice.base.text import exact_span
 from lbservice.registry.events import CloseOrder, Reason
 from lbservice.registry.rules import Rules
-from lbservice.registry.state import NEVER, Check, Eviction, Server, Trouble
+from lbservice.registry.state import NEVER, ROUNDING, Check, Eviction, Failing, Passes, Server, Trouble
 
 _EVERY_SERIAL = range(sys.maxsize)
+_SIGNS_OF_A_STALL = (Outcome.ERROR, Outcome.TIMEOUT, Outcome.NO_SOURCE)
 _AT_ONCE = {
     Reason.REMOVAL: "it left the list, and drain_timeout is over",
     Reason.DRAIN: "the drain's deadline has come",
@@ -46,6 +50,7 @@ class Wait(Enum):
     # These have no deadline.
     SHARES = auto()
     NO_REFUGE = auto()
+    COMMON_STALL = auto()
     NO_GOOD_SERVER = auto()
     NO_TRUSTED_SERVER = auto()
 
@@ -62,6 +67,8 @@ class Fate:
     due: float = math.inf
     # What must be closed now.
     order: CloseOrder | None = None
+    # The servers whose checks will decide, with when each of those checks should begin.
+    checks: Mapping[Server, float] = field(default_factory=dict)
 
 
 def fates(server: Server, last_byte: float, now: float) -> Iterator[Fate]:
@@ -88,6 +95,10 @@ def take_order(server: Server, last_byte: float, now: float) -> tuple[CloseOrder
         for fate in its_fates
         if fate.reason is not Reason.FAILURE and (fate.order or fate.wait is Wait.LEFT)
     }
+    for fate in its_fates:
+        if fate.wait is Wait.COMMON_STALL:
+            server.pool.checks_due.update(fate.checks)
+            server.stretch.spared_at = now
     order = min((fate.order for fate in its_fates if fate.order), key=_what_it_spares, default=None)
     if order and order.reason is Reason.FAILURE and (trouble := server.trouble):
         trouble.last_closing_at = now
@@ -113,9 +124,18 @@ def _for_failure(server: Server, trouble: Trouble, last_byte: float, now: float)
 
     if rules.strict:
         return Fate(Reason.FAILURE, count, Wait.DEADLINE, now, now, order("and the pool is strict"))
-    refuge = find_refuge(server)
-    if refuge is None:
+    refuges = find_refuges(server)
+    if not refuges:
         return Fate(Reason.FAILURE, count, Wait.NO_REFUGE)
+    # Until when the failing server is known not to be hung, by the errors with which it answers.
+    answers_until = trouble.error_answered_at + rules.recent_byte
+    awaited = {
+        other: _checks_against_a_stall(server, trouble, other, now < answers_until) for other in refuges
+    }
+    refuge = next((other for other, checks in awaited.items() if not checks), None)
+    if refuge is None:
+        checks = min(awaited.values(), key=lambda checks: max(checks.values()))
+        return Fate(Reason.FAILURE, count, Wait.COMMON_STALL, due=answers_until, checks=checks)
     why = f"while {refuge.address.label} {'is only slow' if refuge.slow else 'works'}"
     silent_at, check = last_byte + rules.recent_byte, server.evidence.last_check
     # Whatever closes only some of the connections waits for another failed check before it closes more.
@@ -162,31 +182,69 @@ def _grace(server: Server, trouble: Trouble, refuge: Server) -> tuple[Wait, floa
     return next(((wait, end) for applies, wait, end in graces if applies), (Wait.DEADLINE, NEVER))
 
 
-def find_refuge(failing: Server) -> Server | None:
+def find_refuges(failing: Server) -> list[Server]:
     """Clients are moved only if another server passed a check while theirs was failing.
 
     So one refused dial moves nobody, and nor do servers that stumble and recover together.
     """
     check, trouble, servers = failing.evidence.last_check, failing.trouble, failing.pool.servers.values()
     if check is None or check.ok or trouble is None:
-        return None
-    refuge = next((other for other in servers if _passed_meanwhile(other, trouble, check)), None)
-    if refuge is None and not failing.slow:
-        unanswered_since = _unanswered_since(failing, trouble)
-        return next((other for other in servers if _is_only_slow(other, unanswered_since, check)), None)
-    return refuge
+        return []
+    seen_failing_at = _seen_failing_at(failing)
+    refuges = [other for other in servers if _passed_meanwhile(other, trouble, seen_failing_at)]
+    if refuges or failing.slow:
+        return refuges
+    return [other for other in servers if _is_only_slow(other, _unanswered_since(failing, trouble), check)]
 
 
-def _passed_meanwhile(other: Server, trouble: Trouble, failed: Check) -> bool:
-    # An answer may tell of the moment when the check began. Silence tells of its last ``timeout`` as well.
-    is_silence = failed.outcome is Outcome.TIMEOUT
-    seen_failing_at = failed.ended - other.pool.rules.timeout if is_silence else failed.began
+def _seen_failing_at(failing: Server) -> float:
+    """An answer may tell of the moment when its check began. Silence also tells of its last ``timeout``."""
+    check = failing.evidence.last_check
+    if check is None:
+        return NEVER
+    return check.ended - failing.pool.rules.timeout if check.outcome is Outcome.TIMEOUT else check.began
+
+
+def _passed_meanwhile(other: Server, trouble: Trouble, seen_failing_at: float) -> bool:
     return (
         other.steady_since is not None
         and other.steady_since < seen_failing_at
         and other.has_passed_since(trouble.since)
         and (other.good or other.passing_standby)
     )
+
+
+def _checks_against_a_stall(
+    failing: Server, trouble: Trouble, refuge: Server, answers: bool
+) -> dict[Server, float]:
+    """The checks that must still show that the two servers are not in one stall, and when each may begin.
+
+    When etcd stalls, each API server goes on passing its checks for a time of its own. When any stall ends,
+    the servers recover one after another. Either way, one server looks like a refuge for a moment.
+    """
+    spread, works_since = failing.pool.rules.stall_spread, _works_since(refuge)
+    if trouble.cause not in _SIGNS_OF_A_STALL:
+        return {}
+    if works_since > trouble.since:
+        # The refuge may only be the first to recover.
+        proof_at = works_since + spread
+        return {failing: proof_at} if _seen_failing_at(failing) < proof_at - ROUNDING else {}
+    last_late_at, spared_at = refuge.evidence.last_late_at, failing.stretch.spared_at
+    if max(works_since, last_late_at) + spread < spared_at < trouble.since:
+        # Its clients were spared in its last failure, of which the refuge then showed no sign.
+        return {}
+    if answers or last_late_at + spread > trouble.since:
+        # The refuge may only be the last to fail. A server that is simply hung does not wait for this.
+        proof_at = trouble.since + spread
+        return {} if refuge.has_passed_since(proof_at - ROUNDING) else {refuge: proof_at}
+    return {}
+
+
+def _works_since(refuge: Server) -> float:
+    health = refuge.health
+    if isinstance(health, Failing) and health.slow_since is not None:
+        return health.slow_since
+    return health.run.since if isinstance(health.run, Passes) else math.inf
 
 
 def _is_only_slow(other: Server, unanswered_since: float, failed: Check) -> bool:

@@ -114,7 +114,7 @@ def set_standby(row: Row, is_standby: bool, now: float) -> None:
     if not is_standby:
         for server in row.servers:
             server.health, server.evidence = Unchecked(), Evidence(server.evidence.last_check)
-            server.setbacks.restarted = True
+            server.setbacks.restarted, server.setbacks.falls = True, _recent_falls(server, now)
     record_transition(row, previous, now, "leaving the list" if is_standby else "joining the list")
 
 
@@ -177,7 +177,7 @@ def another_passes(pool: PoolState, server: Server | None) -> bool:
 
 def _count_pass(server: Server, check: Check) -> None:
     health, now = server.health, check.ended
-    passes = health.run if isinstance(health.run, Passes) else Passes()
+    passes = health.run if isinstance(health.run, Passes) else Passes(check.began)
     passes.count += 1
     if passes.steady_since is None and passes.count >= server.pool.rules.rise:
         passes.steady_since = now
@@ -225,7 +225,9 @@ def _count_failed_check(server: Server, check: Check, is_only_late: bool) -> Non
     cause = Outcome.TIMEOUT if is_only_late else check.outcome
     trouble = _add_failure(server, check.began, cause, check.detail, is_hard=cause is not Outcome.TIMEOUT)
     if isinstance(server.health, Failing):
-        server.health.is_slow = is_only_late
+        server.health.slow_since = (server.health.slow_since or now) if is_only_late else None
+    if check.is_answered and check.outcome is Outcome.ERROR:
+        trouble.error_answered_at = now
     if check.is_overdue:
         # The check was counted when it timed out. Any time beyond the limit was a stall of our own.
         trouble.slowest = max(trouble.slowest, min(now - check.began, rules.longest_check))
@@ -234,7 +236,12 @@ def _count_failed_check(server: Server, check: Check, is_only_late: bool) -> Non
     is_decisive = trouble.cause in _DECISIVE and not server.row.is_standby
     falls = is_decisive or trouble.failed_checks >= rules.fall
     _weigh_failure(server, trouble, trouble.cause is not earlier_cause, falls, _FAILED, now)
-    blame_for_check(server, "failed", now)
+    _blame_for_check(server, "failed", now)
+
+
+def count_late_check(server: Server, now: float) -> None:
+    server.evidence.last_late_at = now
+    _blame_for_check(server, "was late", now)
 
 
 def count_failed_dial(server: Server, fault: Fault, began: float, now: float) -> None:
@@ -244,7 +251,7 @@ def count_failed_dial(server: Server, fault: Fault, began: float, now: float) ->
     earlier_cause = server.trouble and server.trouble.cause
     trouble = _add_failure(server, now, fault.outcome, fault.detail, is_hard=True)
     if isinstance(server.health, Failing):
-        server.health.is_slow = False
+        server.health.slow_since = None
     # Other changes of cause are left to the checks, so that a flood of dials cannot flood the history.
     is_news = trouble.cause is not earlier_cause and trouble.cause is Outcome.REFUSED
     falls = not server.row.is_standby
@@ -282,11 +289,10 @@ def _fall(server: Server, trouble: Trouble, reason: str, now: float) -> None:
     rules, setbacks, last_pass = server.pool.rules, server.setbacks, server.evidence.last_pass
     # A server that dies has reset its connections by now, but is still ACTIVE.
     had_clients = server.state is ACTIVE or server.connections > 0
-    setbacks.falls = (
-        *(at for at in setbacks.falls[-rules.most_falls :] if at > now - rules.fall_memory),
-        now,
-    )
+    setbacks.falls = (*_recent_falls(server, now), now)
     setbacks.demotion = setbacks.suspicion = None
+    # A server that stops ends its young connections too.
+    server.drops_clients = False
     if now > server.stretch.last_failing + rules.stretch_gap:
         server.stretch = Stretch(began=now)
     is_slow = (
@@ -296,7 +302,7 @@ def _fall(server: Server, trouble: Trouble, reason: str, now: float) -> None:
     )
     _move(
         server,
-        Failing(trouble, is_slow),
+        Failing(trouble, now if is_slow else None),
         now,
         reason,
         trouble.detail,
@@ -308,10 +314,9 @@ def _fall(server: Server, trouble: Trouble, reason: str, now: float) -> None:
         _look_for_stampede(server, trouble, had_clients, now)
 
 
-def forget_old_falls(server: Server, now: float) -> None:
-    falls = server.setbacks.falls
-    if falls and server.good and now > falls[-1] + server.pool.rules.fall_memory:
-        server.setbacks.falls = ()
+def _recent_falls(server: Server, now: float) -> tuple[float, ...]:
+    rules = server.pool.rules
+    return tuple(at for at in server.setbacks.falls[-rules.most_falls :] if at > now - rules.fall_memory)
 
 
 def count_ended_connections(server: Server, count: int, of_pods: int, now: float) -> None:
@@ -348,7 +353,7 @@ def request_recheck(server: Server, why: str, now: float, dial_failed: bool = Fa
     return is_news
 
 
-def blame_for_check(server: Server, how: str, now: float) -> None:
+def _blame_for_check(server: Server, how: str, now: float) -> None:
     if recheck := server.evidence.recheck:
         mark_suspect(server, f"{recheck.reason}, and then a check {how}", now)
 
@@ -396,28 +401,45 @@ def clear(server: Server, now: float, why: str, *, suspicion: bool = False, demo
 
 def _look_for_stampede(server: Server, trouble: Trouble, had_clients: bool, now: float) -> None:
     pool, exodus, guard_for = server.pool, server.pool.exodus, server.pool.rules.guard_for
-    if pool.guard:
-        pool.guard.until = now + guard_for
-    elif exodus and _fell_under_its_clients(server, trouble, exodus):
-        pool.guard = Guard(server.key, now + guard_for)
-        reason = (
-            f"it failed {span(trouble.since - exodus.began)} after {exodus.source.name} did, with its clients"
-        )
-        detail = f"new connections are spread until the pool has been steady for {span(guard_for)}"
-        pool.record(Kind.STAMPEDE, server.address, now, reason, detail)
-    if had_clients:
-        pool.exodus = Exodus(server.key, trouble.since, now, pool.next_serial)
+    if not had_clients or server.drained:
+        # It is idle, or an operator has taken it out of use. Either way clients are not the cause.
+        return
+    if exodus and _fell_under_its_clients(server, trouble, exodus):
+        if not pool.guard:
+            after = f"{span(trouble.since - exodus.began)} after {exodus.source.name} did"
+            detail = f"new connections are spread until the pool has been steady for {span(guard_for)}"
+            pool.record(Kind.STAMPEDE, server.address, now, f"it failed {after}, with its clients", detail)
+        pool.guard = Guard(pool.guard.refuge if pool.guard else server.key, now + guard_for)
+    has_stopped = trouble.cause in _SIGNS_OF_RESTART
+    pool.exodus = Exodus(server.key, trouble.since, now, pool.next_serial, were_cut=has_stopped)
 
 
 def _fell_under_its_clients(server: Server, trouble: Trouble, exodus: Exodus) -> bool:
+    rules = server.pool.rules
+    if (
+        exodus.source == server.key
+        or server.last_serial < exodus.first_serial
+        or trouble.since >= exodus.fell_at + rules.stampede_window
+        or trouble.cause is Outcome.SHUTDOWN
+    ):
+        return False
+    if exodus.were_cut:
+        # If it has not passed meanwhile, the two failed together, and have some other cause in common.
+        return server.has_passed_since(exodus.began)
+    # Only new clients came to it, as they do in a stall that the servers share. So it must have outlasted the
+    # source by more than such a stall explains, and the source's clients must have had reason to leave.
+    source = server.pool.servers.get(exodus.source.address)
     return (
-        exodus.source != server.key
-        and server.last_serial >= exodus.first_serial
-        # Otherwise the two failed together, and have some other cause in common.
-        and server.has_passed_since(exodus.began)
-        and trouble.since < exodus.fell_at + server.pool.rules.stampede_window
-        and trouble.cause is not Outcome.SHUTDOWN
+        server.has_passed_since(exodus.began + rules.stall_spread)
+        and server.stretch.last_failing < exodus.began
+        and (source is None or source.failing or not source.connections)
     )
+
+
+def note_clients_cut(server: Server) -> None:
+    """A failing server's connections have been closed."""
+    if (exodus := server.pool.exodus) and exodus.source == server.key:
+        exodus.were_cut = True
 
 
 def end_guard(pool: PoolState, now: float, why: str) -> None:

@@ -6,6 +6,7 @@ The order of servers is one list of criteria. It gives the sort, the reason for 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import Enum, IntFlag, auto
 from functools import cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from lbservice.registry import observe
@@ -60,6 +61,12 @@ class Criterion(Enum):
     ACTIVE = Key(Group.GOOD, Mode.FAILOVER, lambda s: s.state is not ACTIVE, "ACTIVE")
     RESTARTED = Key(Group.GOOD, Mode.FAILOVER, lambda s: s.state is not PREFERRED, "PREFERRED")
     IN_USE = Key(Group.UNPROVEN, Mode.FAILOVER, lambda s: -s.connections, "the most connections")
+    WAITED = Key(
+        Group.GOOD,
+        _SPREADING,
+        lambda s: s.pool.lineup.must_wait(s),
+        "not waiting for its turn after dropping a client",
+    )
     LOAD = Key(_NOT_FAILING, _SPREADING, lambda s: s.connections + s.dials, "the fewest connections")
     TURN = Key(_NOT_FAILING, _SPREADING, lambda s: s.last_turn, "its turn")
     RETRY = Key(Group.FAILING, _ALWAYS, lambda s: s.last_turn, "tried longest ago")
@@ -67,7 +74,7 @@ class Criterion(Enum):
 
 
 # Servers that only these tell apart share the new clients, since each client changes the answer.
-SHARING = frozenset({Criterion.LOAD, Criterion.TURN, Criterion.RETRY})
+SHARING = frozenset({Criterion.WAITED, Criterion.LOAD, Criterion.TURN, Criterion.RETRY})
 # A good server that is behind by one of these cannot be ACTIVE. Being suspect once is too brief to count.
 LASTING = frozenset({Criterion.STEADY, Criterion.PINNED, Criterion.PREFER})
 
@@ -114,20 +121,23 @@ class Choice(NamedTuple):
 
 def choice(pool: PoolState) -> Choice | None:
     """The first choice, with its reasons."""
-    first = first_choice(pool)
-    return _choose(_dialable(pool), Group.of(first), mode_of(pool)) if first else None
-
-
-def _choose(servers: list[Server], best: Group, mode: Mode) -> Choice:
+    if (first := first_choice(pool)) is None:
+        return None
+    servers, sharing = _dialable(pool), None
     passed_over: dict[Criterion, list[Server]] = {}
-    sharing = None
-    for criterion in criteria_for(best, mode):
+    for criterion in criteria_for(Group.of(first), mode_of(pool)):
         if criterion in SHARING:
             sharing = sharing or servers
         servers, behind = _split(servers, criterion)
         if behind:
             passed_over[criterion] = behind
     return Choice(servers[0], sharing or servers, passed_over)
+
+
+def _best_by(criteria: Iterable[Criterion], servers: list[Server]) -> list[Server]:
+    for criterion in criteria:
+        servers, _ = _split(servers, criterion)
+    return servers
 
 
 def _split(servers: list[Server], criterion: Criterion) -> tuple[list[Server], list[Server]]:
@@ -144,10 +154,7 @@ def _split(servers: list[Server], criterion: Criterion) -> tuple[list[Server], l
 
 def _front(good: list[Server], mode: Mode) -> list[Server]:
     """The good servers that may be ACTIVE."""
-    for criterion in criteria_for(Group.GOOD, mode):
-        if criterion in LASTING:
-            good, _ = _split(good, criterion)
-    return good
+    return _best_by((c for c in criteria_for(Group.GOOD, mode) if c in LASTING), good)
 
 
 def line_up(pool: PoolState, now: float) -> "Lineup":
@@ -194,7 +201,7 @@ class Lineup:
         mode = mode_of(pool)
         self.spreads = mode is not Mode.FAILOVER
         self.good, self.front = good, front
-        sharing = _choose(self.good, Group.GOOD, mode).sharing if self.good else []
+        sharing = _best_by(takewhile(lambda c: c not in SHARING, criteria_for(Group.GOOD, mode)), good)
         # The servers that take the new clients.
         self.next_in_line = dict.fromkeys(sharing)
         # While a server is good, exactly one of these two is set.
@@ -206,9 +213,12 @@ class Lineup:
     def first(self) -> Server | None:
         return self.least_loaded.first() if self.least_loaded else self.favourite
 
+    def must_wait(self, server: Server) -> bool:
+        return self.least_loaded is not None and self.least_loaded.must_wait(server)
+
 
 class LeastLoaded:
-    """Follows the criteria LOAD and TURN among many servers, in constant time."""
+    """Follows the criteria WAITED, LOAD and TURN among many servers, in constant time."""
 
     def __init__(self, pool: PoolState, servers: Iterable[Server]) -> None:
         self._pool = pool
@@ -217,11 +227,32 @@ class LeastLoaded:
         for server in sorted(servers, key=lambda server: (server.last_turn, server.tiebreak)):
             self._file(server)
         self._lowest = min(self._by_load, default=0)
+        self._keeping_clients = {server for server in self._load if not server.drops_clients}
 
     def first(self) -> Server:
         while self._lowest not in self._by_load:
             self._lowest += 1
-        return next(iter(self._by_load[self._lowest]))
+        server = next(iter(self._by_load[self._lowest]))
+        if server.drops_clients and self.must_wait(server):
+            in_order = (other for load in sorted(self._by_load) for other in self._by_load[load])
+            return next(other for other in in_order if not self.must_wait(other))
+        return server
+
+    def must_wait(self, server: Server) -> bool:
+        """A server that drops its clients always has the fewest, and would get them all.
+
+        So after each client it waits until the others could have had one each. If all the servers end their
+        connections that soon, it is the nature of the traffic, and none waits.
+        """
+        if not (server.drops_clients and self._keeping_clients):
+            return False
+        return server.dials > 0 or self._pool.next_serial - server.last_serial < len(self._load)
+
+    def follow_drops(self, server: Server) -> None:
+        if server.drops_clients:
+            self._keeping_clients.discard(server)
+        elif server in self._load:
+            self._keeping_clients.add(server)
 
     def update(self, server: Server) -> None:
         """The server's load has changed, and it goes behind the others that have the same load."""

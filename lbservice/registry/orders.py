@@ -96,8 +96,10 @@ def set_records(pool: PoolState, name: Address, ips: Sequence[str], now: float) 
 
 def is_still_needed(server: Server) -> bool:
     """Whether a server that is no longer wanted must be remembered."""
-    is_awaited = server.row.awaited and not server.outdated
-    return bool(server.connections or server.dials or is_awaited)
+    if server.outdated:
+        return bool(server.connections or server.dials)
+    # A name keeps its present addresses while an outdated one is in use, in case it joins the list again.
+    return server.row.awaited or any(other.connections or other.dials for other in server.row.servers)
 
 
 # Failbacks

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from lbservice.registry.state import NEVER, Server
+from lbservice.registry.state import NEVER, ROUNDING, Server
 
 
 class UnderWay(Protocol):
@@ -51,6 +51,8 @@ class Pace:
         if self._latest_began < self._set_up_at:
             return self._set_up_at
         due = self._latest_began + rules.interval * self._intervals(now) * self._jitter
+        if self._latest_began < (deciding_at := server.pool.checks_due.get(server, NEVER)) - ROUNDING:
+            due = min(due, deciding_at)
         recheck = server.evidence.recheck
         if recheck and not server.failing and self._latest_fresh_began < recheck.requested_at:
             return min(due, max(recheck.requested_at, self._latest_fresh_began + rules.recheck_every))

@@ -13,7 +13,7 @@ from lbservice.base.text import span
 from lbservice.base.token_bucket import TokenBucket
 from lbservice.registry import closing, drains, observe, order, orders
 from lbservice.registry.closing import Fate
-from lbservice.registry.events import CloseOrder, Event, Kind, Tally
+from lbservice.registry.events import CloseOrder, Event, Kind, Reason, Tally
 from lbservice.registry.order import Choice
 from lbservice.registry.orders import FailbackPlan
 from lbservice.registry.pace import Pace
@@ -265,14 +265,15 @@ class Registry:
         now: float,
         is_fresh: bool = True,
         is_overdue: bool = False,
+        is_answered: bool = True,
     ) -> bool | None:
         """Returns whether the check counted as a pass, as a failure, or (None) as nothing."""
-        check = Check(began, now, finding.outcome, finding.detail, is_fresh, is_overdue)
+        check = Check(began, now, finding.outcome, finding.detail, is_fresh, is_overdue, is_answered)
         observe.note_warnings(self.servers[address], finding)
         return self._observe(address, now, lambda server: observe.count_check(server, check))
 
     def check_is_late(self, address: Address, now: float) -> None:
-        self._observe(address, now, lambda server: observe.blame_for_check(server, "was late", now))
+        self._observe(address, now, lambda server: observe.count_late_check(server, now))
 
     def _observe(self, address: Address, now: float, count: Callable[[Server], T]) -> T:
         """Count a fact about a server, and settle if that has changed anything that others depend on."""
@@ -391,6 +392,14 @@ class Registry:
         """A yes is spent from the pool's budget for extra ClientHellos."""
         return order.spend_extra_hello(self.servers[candidate], [self.servers[a] for a in racing], now)
 
+    def note_first_second(self, address: Address, was_dropped: bool) -> None:
+        """A new connection has lasted a second, or its server has ended it before that."""
+        server = self.servers[address]
+        if server.drops_clients is not was_dropped:
+            server.drops_clients = was_dropped
+            if least_loaded := self._lineup.least_loaded:
+                least_loaded.follow_drops(server)
+
     def race_lost(self, address: Address, how: str, now: float) -> None:
         """Another server did better with the same bytes."""
         if address in self.servers:
@@ -405,6 +414,8 @@ class Registry:
 
     def note_order_done(self, order: CloseOrder, count: int, now: float, of_pods: int = 0) -> None:
         trouble = self.servers[order.server].trouble
+        if order.reason is Reason.FAILURE:
+            observe.note_clients_cut(self.servers[order.server])
         to = next((a.named for a in self.dial_order() if a != order.server), None)
         facts = {"actor": order.actor, "began": order.began, "to": to, "cause": trouble and trouble.cause}
         self.state.record(
@@ -433,11 +444,13 @@ class Registry:
         # A server that has just been emptied must forget how long its last closing waited.
         carrying = [server for server in self.servers.values() if server.connections or server.due_since]
         self.seeks_refuge = any(server.failing and server.connections for server in carrying)
-        close_orders = []
+        close_orders, checks_due, self.state.checks_due = [], self.state.checks_due, {}
         for server in carrying:
             close_order, due = closing.take_order(server, last_byte(server.address), now)
             close_orders += [close_order] if close_order else []
             self._deadline = min(self._deadline, due)
+        if self.state.checks_due != checks_due:
+            self.version += 1
         return close_orders
 
     def next_deadline(self) -> float | None:
@@ -457,9 +470,10 @@ class Registry:
             if (demotion := server.setbacks.demotion) and self._is_due(demotion.until, now):
                 observe.clear(server, now, "it has stayed good", demotion=True)
                 changed = True
-            observe.forget_old_falls(server, now)
         if state.guard and self._is_due(state.guard.until, now):
-            observe.end_guard(state, now, f"no server has failed for {span(self.rules.guard_for)}")
+            observe.end_guard(
+                state, now, f"no server has failed under another's clients for {span(self.rules.guard_for)}"
+            )
             changed = True
         return changed
 

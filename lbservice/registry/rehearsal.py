@@ -160,7 +160,7 @@ class _Run:
         enough = max(rules.rise, rules.fall) + 1
         rounds, caught_up, last_round, next_round = 0, enough, 0, self._now + gap
         while True:
-            if self._close_what_is_due():
+            if self._close_what_is_due() or registry.state.checks_due:
                 last_round = rounds + 1 + registry.seeks_refuge
             yield
             self._previous, deadline = self._now, registry.next_deadline() or math.inf

@@ -62,6 +62,9 @@ class Rules:
     # One that still sends has this many times as long to answer, before a slow server counts as better.
     sending_patience_factor: float = 2.0
 
+    # Servers that share a stall, as of their etcd, begin to fail and recover less than this far apart.
+    stall_spread: float = 3.5
+
     # A server that is suspect again within ``suspicion_memory`` is demoted, for a step more each time.
     suspicion_step: float = 10.0
     suspicion_memory: float = 60.0
@@ -70,6 +73,7 @@ class Rules:
     most_falls: int = 1000
 
     # A refuge that falls within ``stampede_window`` of the server that its clients fled starts the guard.
+    # The guard ends when that has not happened for ``guard_for``.
     stampede_window: float = 30.0
     guard_for: float = 300.0
     guard_shares: int = 4

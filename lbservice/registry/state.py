@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 STATE_VERSION = 1
 
 NEVER = -math.inf
+# A check that is due at a certain time may begin this much earlier.
+ROUNDING = 0.001
 # The ``preference`` of a server that an operator has failed back to: a temporary first entry of ``prefer``.
 PINNED = -1
 
@@ -58,6 +60,8 @@ class ServerKey(Struct, frozen=True):
 class Passes(Struct, tag=True):
     """Checks that passed with no failure between them."""
 
+    # When the first of them began.
+    since: float
     count: int = 0
     # When the count reached ``rise``.
     steady_since: float | None = None
@@ -73,6 +77,8 @@ class Trouble(Struct, tag=True):
     announced_shutdown: bool = False
     # The longest that an answer has taken, of those that came after the timeout.
     slowest: float = 0.0
+    # When the server last answered a check with an error, and so showed that it is not hung.
+    error_answered_at: float = NEVER
     # When connections were last closed because of this trouble.
     last_closing_at: float = NEVER
 
@@ -102,8 +108,8 @@ class Failing(Struct, tag=True):
     """It has failed ``fall`` checks in a row, or once in a way that leaves no doubt."""
 
     run: Trouble
-    # Its latest check passed, but only after the timeout.
-    is_slow: bool = False
+    # Set while its checks pass, but only after the timeout.
+    slow_since: float | None = None
 
 
 Health = Unchecked | Recovering | Good | Failing
@@ -117,6 +123,8 @@ class Check(Struct, frozen=True):
     # Whether it opened a new connection, and whether its answer came after the timeout.
     is_fresh: bool = True
     is_overdue: bool = False
+    # False if there was no answer: it timed out, or its connection failed.
+    is_answered: bool = True
     # Whether it counted as a pass.
     ok: bool = False
 
@@ -138,6 +146,8 @@ class Evidence(Struct):
     last_pass: Check | None = None
     # The latest failure that was more than a check's timeout. Checks that began before it are out of date.
     last_hard_failure_at: float = NEVER
+    # When a check was last late, even if a second opinion then passed.
+    last_late_at: float = NEVER
     recheck: Recheck | None = None
     # Connections from this serial number on were opened after the last pass on a new connection.
     unproven_from: int = 0
@@ -182,6 +192,8 @@ class Stretch(Struct):
     began: float = NEVER
     last_failing: float = NEVER
     shutdown_announced_at: float | None = None
+    # When its connections were last kept in case the other servers were in the same stall.
+    spared_at: float = NEVER
     # How many connections the stampede guard closes at a time.
     share: int = 0
 
@@ -260,6 +272,8 @@ class Server(_ServerLinks):
     # The serial number of its latest connection, and its place in the queue of servers that take turns.
     last_serial: int = -1
     last_turn: int = 0
+    # It ended a new connection within a second, and none has lasted longer since.
+    drops_clients: bool = False
     evictions: dict[Reason, Eviction] = field(default_factory=dict)
     # Since when each kind of planned closing has been waiting for a quiet moment.
     due_since: dict[Reason, float] = field(default_factory=dict)
@@ -301,7 +315,7 @@ class Server(_ServerLinks):
 
     @property
     def slow(self) -> bool:
-        return type(self.health) is Failing and self.health.is_slow
+        return type(self.health) is Failing and self.health.slow_since is not None
 
     @property
     def is_own(self) -> bool:
@@ -461,6 +475,8 @@ class Exodus(Struct):
     fell_at: float
     # Connections from this serial number on were opened after that.
     first_serial: int
+    # Whether the source's clients have lost their connections, and so have had to move.
+    were_cut: bool
 
 
 class Guard(Struct):
@@ -486,6 +502,8 @@ class _PoolLinks:
     emit: Callable[[Event], None]
     # The servers of all the rows.
     servers: dict[Address, Server]
+    # The servers whose next check decides a closing, and when that check should begin.
+    checks_due: dict[Server, float]
     if TYPE_CHECKING:  # msgspec would try to resolve the name, which is in a file that imports this one.
         # The good servers in order, as of the last time that the registry settled.
         lineup: Lineup
@@ -521,7 +539,8 @@ class PoolState(_PoolLinks):
 
     def link(self, rules: Rules, node: str, emit: Callable[[Event], None]) -> None:
         """Make a state that is new, or has just been decoded, ready for use."""
-        self.rules, self.node, self.emit, self.servers = rules, node, emit, {}
+        self.rules, self.node, self.emit = rules, node, emit
+        self.servers, self.checks_due = {}, {}
         servers = [(row, server) for row in self.rows.values() for server in row.servers]
         for row, server in sorted(servers, key=lambda pair: pair[1].number):
             self._link_server(row, server)

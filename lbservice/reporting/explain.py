@@ -49,13 +49,14 @@ CHOSEN_SINCE = {
     Criterion.ACTIVE: "it has been the active server for {age}",
     Criterion.RESTARTED: "it has just started, and so is unlikely to be restarted next",
     Criterion.IN_USE: "no server is good, and it has the most connections",
+    Criterion.WAITED: "{others} waiting for a turn, after dropping a new client",
     Criterion.LOAD: "it has the fewest connections among its equals",
     Criterion.TURN: "it is its turn among the equals with the fewest connections",
     Criterion.RETRY: "nothing better is left, and failing servers take turns",
     Criterion.HASH: "this node ranks it first among its equals",
 }
 # These are told even when a later criterion made the choice, since they are why the usual server is not it.
-_ALWAYS_TOLD = (Criterion.TRUSTED, Criterion.STEADY)
+_ALWAYS_TOLD = (Criterion.TRUSTED, Criterion.STEADY, Criterion.WAITED)
 LATE_IF_BUSY = f"up to {span(Rules().quiet_wait)} later if busy"
 WAITS = {
     Wait.DEADLINE: "closed {when}, for {reason}",
@@ -70,6 +71,7 @@ WAITS = {
     Wait.SENDING: "closed {when}, or sooner if they fall silent",
     Wait.SHARES: "closed a share at a time while it fails, for the stampede guard",
     Wait.NO_REFUGE: "kept, since no other server is known to work",
+    Wait.COMMON_STALL: "kept for a few seconds, since the other servers may be in the same trouble",
     Wait.NO_GOOD_SERVER: "kept at least until a listed server is good",
     Wait.NO_TRUSTED_SERVER: "moved as soon as a listed server is good and not suspect",
 }

@@ -4,7 +4,7 @@ import pytest
 
 from lbservice.base.outcome import Fault, Finding, Outcome
 from lbservice.registry import ACTIVE, FAILED, Kind, Policy, Registry, Rules
-from lbservice.registry.closing import find_refuge
+from lbservice.registry.closing import find_refuges
 from tests.support.world import HELLO, NONSENSE, ONE_BYTE, PLAINTEXT, A, B, C, Mode, busy, every_phase
 
 
@@ -203,4 +203,4 @@ def test_a_late_error_from_before_all_recovered_makes_no_refuge():
         registry.check_finished(server, Finding(Outcome.TIMEOUT, "no answer"), 1, 2)
     registry.check_finished(B, Finding(Outcome.PASSED, "200"), 3, 3)
     registry.check_finished(A, Finding(Outcome.ERROR, "500"), 2, 8, is_overdue=True)
-    assert find_refuge(registry.servers[A]) is None
+    assert not find_refuges(registry.servers[A])

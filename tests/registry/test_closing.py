@@ -10,7 +10,7 @@ from tests.support.world import A, B, C, D, Mode, World, busy, every_phase
 
 
 @every_phase
-@pytest.mark.parametrize(("mode", "limit"), [(Mode.HUNG, 4.5), (Mode.VANISHED, 4.5), (Mode.NOT_READY, 2.5)])
+@pytest.mark.parametrize(("mode", "limit"), [(Mode.HUNG, 3), (Mode.VANISHED, 3), (Mode.NOT_READY, 5)])
 def test_clients_are_freed_in_time(seed, mode, limit):
     world, serving = busy(seed=seed)
     world.set_mode(mode, serving)
@@ -262,4 +262,14 @@ def test_an_announced_shutdown_earns_no_grace_after_the_restart():
     world.set_mode(Mode.SHUTTING_DOWN, serving)
     world.run(3).set_mode(Mode.UP, serving)
     world.run(3).set_mode(Mode.NOT_READY, serving)
-    assert world.time_until(lambda: not world.load(serving)) <= 2.5
+    assert world.time_until(lambda: not world.load(serving)) <= 5
+
+
+@pytest.mark.parametrize("reason", ["drain", "removal"])
+def test_a_connection_that_is_found_on_a_server_out_of_use_is_closed_with_the_others(reason):
+    world, serving = busy(2, rules=Rules(drain_timeout=5))
+    registry = world.registry
+    world.drain(serving, 5) if reason == "drain" else world.set_members({A, B, C} - {serving})
+    serial = registry.connection_found(serving, world.run(1).clock.now)
+    (order,) = registry.advance(world.clock.now + 4.1, world.factory.last_byte)
+    assert (order.reason, order.count, serial in order.serials) == (reason, 3, True)

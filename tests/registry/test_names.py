@@ -54,3 +54,11 @@ def test_an_order_for_the_name_holds_for_all_its_addresses(change):
     world.run(3).drain(A) if change == "drain" else world.set_members([B])
     assert world.run(2).load(B) == 4
     assert len(world.said(Kind.DRAIN) + world.said(Kind.REMOVED)) == 1
+
+
+def test_a_name_that_is_removed_and_listed_again_keeps_its_present_address():
+    world = named(ONE)
+    set_records(world, TWO)
+    world.run(3).set_members([B])
+    world.run(3).set_members([A])
+    assert world.run(3).add_clients()[0].server == TWO

@@ -17,7 +17,7 @@ def test_new_connections_go_to_the_best_match_that_is_good(seed, policy):
     world, serving = busy(seed=seed, rules=Rules(policy, prefer=B_THEN_C))
     assert world.load(B) == 8
     world.set_mode(Mode.NOT_READY, B)
-    assert world.run(4).load(C) == 8
+    assert world.run(5).load(C) == 8
     world.set_mode(Mode.UP, B)
     assert world.run(3).add_clients()[0].server == serving == B
     assert world.run(600).load(C) == 8

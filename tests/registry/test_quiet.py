@@ -93,7 +93,7 @@ def test_a_failure_waits_for_no_quiet_moment():
     world, serving = busy()
     world.is_busy = True
     world.drain(serving)
-    world.set_mode(Mode.NOT_READY, serving)
+    world.set_mode(Mode.HUNG, serving)
     assert world.time_until(lambda: not world.load(serving)) < 3
 
 

@@ -116,11 +116,65 @@ def test_other_runs_of_failures_are_no_stampede(seed, fault):
     assert not world.run(10).said(Kind.STAMPEDE)
 
 
-def test_a_failback_ends_the_guard():
+def guarded():
     world, serving = busy()
     outage(world, serving)
     outage(world, world.clients[0].server)
     assert world.registry.guard
+    return world, serving
+
+
+@pytest.mark.parametrize("visited", [False, True])
+def test_an_idle_server_that_blips_does_not_keep_the_guard_on(visited):
+    world, idle = guarded()
+    world.run(230)
+    for _ in range(6 * visited):
+        world.add_clients(retry=None)[0].leave()
+    outage(world, idle)
+    assert world.run(70).said(Kind.STEADY) and not world.registry.guard
+
+
+def test_the_guard_goes_on_while_servers_fail_under_one_anothers_clients():
+    world, _ = guarded()
+    outage(world.run(200), world.clients[0].server, Mode.HUNG)
+    outage(world, world.clients[0].server, Mode.HUNG)
+    assert world.run(280).registry.guard and not world.run(20).registry.guard
+
+
+@pytest.mark.parametrize("timeout", [0, 60])
+def test_stopping_a_drained_server_after_another_died_is_no_stampede(timeout):
+    world, serving = busy()
+    world.set_mode(Mode.DEAD, serving)
+    refuge = world.run(3).clients[0].server
+    world.drain(refuge, timeout)
+    world.run(2).set_mode(Mode.DEAD, refuge)
+    assert world.run(5).state(refuge) is FAILED and not world.said(Kind.STAMPEDE)
+
+
+def test_short_connections_that_overload_one_server_after_another_are_a_stampede():
+    world, _ = busy(0)
+    for _ in range(2):
+        for _ in range(6):
+            (client,) = world.run(1).add_clients(retry=None)
+            serving = client.server
+            client.leave()
+        world.set_mode(Mode.NOT_READY, serving)
+    assert world.run(3).said(Kind.STAMPEDE)
+
+
+@pytest.mark.parametrize(("listed_after", "is_held_down"), [(15, True), (900, False)])
+def test_a_standbys_failures_count_towards_hold_down_for_five_minutes(listed_after, is_held_down):
+    world = World([A], default=D).run(5)
+    for _ in range(2):
+        world.set_mode(Mode.NOT_READY, D)
+        world.run(5).set_mode(Mode.UP, D)
+        world.run(5)
+    world.run(listed_after).set_members([A, D])
+    assert bool(world.run(5).said(Kind.HOLD_DOWN)) == is_held_down
+
+
+def test_a_failback_ends_the_guard():
+    world, serving = guarded()
     world.failback(serving)
     assert world.run(1).load(serving) == 8 and not world.registry.guard
 

@@ -6,7 +6,7 @@ import pytest
 
 from lbservice.base.outcome import Finding, Outcome
 from lbservice.registry import ACTIVE, FAILED, HEALTHY, Kind, Policy, Registry, Rules
-from lbservice.registry.closing import find_refuge
+from lbservice.registry.closing import find_refuges
 from tests.support.world import HELLO, PLAINTEXT, A, B, C, D, Mode, World, busy, every_phase
 
 
@@ -173,8 +173,8 @@ def test_a_late_pass_makes_no_refuge_of_a_server_that_has_failed_outright_since(
         facts.append(partial(registry.check_finished, A, Finding(worse, "worse"), 3, 4))
     for fact in facts[:: -1 if the_pass_arrives == "after" else 1]:
         fact()
-    refuge = find_refuge(registry.servers[B])
-    assert refuge is (registry.servers[A] if the_pass_arrives == "alone" else None)
+    refuges = find_refuges(registry.servers[B])
+    assert refuges == ([registry.servers[A]] if the_pass_arrives == "alone" else [])
 
 
 def test_a_restarted_server_that_forbids_everyone_is_failing_while_others_pass():
@@ -250,3 +250,29 @@ def test_an_outage_of_the_default_is_recorded():
     world.set_mode(Mode.NOT_READY, D)
     world.run(10).set_mode(Mode.UP, D)
     assert [e.kind for e in world.run(3).events if e.server == D] == [Kind.ADDED, Kind.OUTAGE, Kind.RETURN]
+
+
+def spread_with_a_server_that_drops_clients():
+    world, _ = busy(30, rules=Rules(Policy.SPREAD))
+    world.run(2).set_mode(Mode.DEAD, A)
+    world.run(5).set_mode(Mode.DROPS_CLIENTS, A)
+    return world.run(5)
+
+
+@pytest.mark.parametrize("dials_at_once", [False, True])
+@pytest.mark.parametrize(("gap", "at_once"), [(0.01, 1), (3, 1), (0.5, 9)])
+def test_under_spread_a_server_that_drops_its_clients_gets_no_more_than_its_turn(gap, at_once, dials_at_once):
+    world = spread_with_a_server_that_drops_clients()
+    world.dials_at_once = dials_at_once
+    world.add_clients(retry=None)
+    clients = [c for _ in range(36 // at_once) for c in world.run(gap).add_clients(at_once, retry=None)]
+    assert 0 < sum(client.cuts for client in clients) <= 12
+
+
+def test_under_spread_it_catches_up_once_it_keeps_its_clients():
+    world = spread_with_a_server_that_drops_clients()
+    world.add_clients(retry=None)
+    world.set_mode(Mode.UP, A)
+    for _ in range(3):
+        world.add_clients()
+    assert {client.server for client in world.run(2).add_clients(10)} == {A}

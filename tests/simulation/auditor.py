@@ -19,6 +19,7 @@ MAY_PASS = WORKING | {
     Mode.FLICKERS,
     Mode.NEW_ONES_HANG,
     Mode.NEW_ONES_CLOSE,
+    Mode.DROPS_CLIENTS,
     Mode.ONLY_SHAKES_HANDS,
 }
 # How long clients may stay on a server in each mode while another works: checks, a grace, and shares.

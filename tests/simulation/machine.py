@@ -19,7 +19,14 @@ STAYS_QUIET_FOR = 12.0
 CHECKS_CATCH_UP_WITHIN = 16.0
 MOST_CLIENTS = 6
 # With a server in one of these, connections may rightly be closed long after the last change.
-UNSTEADY = {Mode.CAPACITY, Mode.FLICKERS, Mode.NEW_ONES_HANG, Mode.NEW_ONES_CLOSE, Mode.ONLY_SHAKES_HANDS}
+UNSTEADY = {
+    Mode.CAPACITY,
+    Mode.FLICKERS,
+    Mode.NEW_ONES_HANG,
+    Mode.NEW_ONES_CLOSE,
+    Mode.DROPS_CLIENTS,
+    Mode.ONLY_SHAKES_HANDS,
+}
 QUICKLY_SEEN = [Mode.NOT_LISTENING, Mode.SHUTTING_DOWN, Mode.NOT_READY, Mode.OVERLOADED]
 
 address = st.sampled_from(ADDRESSES)

@@ -50,7 +50,8 @@ def test_a_server_that_rejoins_while_it_is_failed_has_an_outage():
 
 
 def test_it_catches_checks_that_cut_the_only_server(monkeypatch):
-    monkeypatch.setattr(closing, "find_refuge", lambda failing: failing)
+    monkeypatch.setattr(closing, "find_refuges", lambda failing: [failing])
+    monkeypatch.setattr(closing, "_checks_against_a_stall", lambda *_: {})
     with pytest.raises(AssertionError, match=r"connections (were|are) (cut|closed)"):
         simulate(500)
 

@@ -45,6 +45,8 @@ class WordAuditedWorld(AuditedWorld):
         # What the history has said of each server.
         self._states, self._suspects, self._failed_back_to = {}, set(), None
         self._demoted_until = {}
+        # The servers that have ever ended a connection.
+        self._droppers = set()
         self._said, self._first_dials, self._closings = {}, [], []
         super().__init__(*args, **kwargs)
 
@@ -81,6 +83,9 @@ class WordAuditedWorld(AuditedWorld):
             self._demoted_until[server] = event.at + seconds_in(lasts[1]) + 60 * ("min" in lasts[1]) + 1
 
     # Reasons
+
+    def on_server_closed(self, server):
+        self._droppers.add(server)
 
     def on_connect(self, client):
         choice = self.registry.choice()
@@ -127,14 +132,19 @@ class WordAuditedWorld(AuditedWorld):
             "active server": self._states[server] is ACTIVE,
             "just started": self._states[server] is PREFERRED,
             "it has the fewest connections": any(load[server] < load[a] for a in rivals),
-            "its turn": any(load[server] == load[a] for a in rivals),
+            "it is its turn": any(load[server] == load[a] for a in rivals),
             "ranks it first": bool(rivals),
         }
         claims = [holds for words, holds in facts.items() if words in why]
-        for named, what in re.findall(r"(\S+:\d+) (?:is|and \d+ more are) (suspect|demoted)", why):
+        for named, what in re.findall(r"(\S+:\d+) (?:is|and \d+ more are) (suspect|demoted|waiting)", why):
             (other,) = (a for a in ADDRESSES if str(a) == named)
             is_demoted = self._demoted_until.get(other, 0) > self.clock.now - self._stalled
-            claims.append(other in self._suspects if what == "suspect" else is_demoted)
+            is_so = {
+                "suspect": other in self._suspects,
+                "demoted": is_demoted,
+                "waiting": other in self._droppers,
+            }
+            claims.append(is_so[what])
         return bool(claims) and all(claims)
 
     def _place_in_prefer(self, address):

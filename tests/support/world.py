@@ -98,6 +98,7 @@ class Mode(Enum):
     NEW_ONES_HANG = "serves its old connections, and answers no new one"
     ONLY_SHAKES_HANDS = "serves its old connections, and answers only the first bytes of a new one"
     NEW_ONES_CLOSE = "serves its old connections, and closes new ones at once"
+    DROPS_CLIENTS = "passes its checks, and closes each new client at once"
     NOT_LISTENING = "refuses, but finishes its requests"
     DEAD = "refuses, and has reset its connections"
     VANISHED = "answers no packet"
@@ -165,11 +166,13 @@ class FakeSocket(Socket):
             and mode not in (*_SILENT, Mode.NEW_ONES_HANG)
         ):
             delay = 0.6 if mode is Mode.SLOW_HANDSHAKES else LATENCY
-            closes = mode is Mode.NEW_ONES_CLOSE or self.asked == NONSENSE
+            closes = mode in (Mode.NEW_ONES_CLOSE, Mode.DROPS_CLIENTS) or self.asked == NONSENSE
             self._answer = self._world.clock.callLater(delay, self.arrive, b"" if closes else b"!")
 
     def arrive(self, data):
         self.received, self.at_eof = self.received + data, not data
+        if self.server and self.at_eof:
+            self._world.on_server_closed(self.server)
         if self.on_ready:
             self.on_ready()
 
@@ -273,6 +276,8 @@ class FakeStream:
 
     def end(self, ending):
         if self in self._world.streams:
+            if ending is Ending.SERVER_RESET:
+                self._world.on_server_closed(self.server)
             self.reset()
             self._ended(ending)
 
@@ -458,6 +463,9 @@ class World:
 
     def on_client_closed(self, sock):
         """If the client was refused, ``on_refusal`` follows."""
+
+    def on_server_closed(self, server):
+        """It has ended a connection."""
 
     def on_client_dial(self, connection, server):
         """That server is being dialled for a client, whose socket is ``connection.sock``."""
