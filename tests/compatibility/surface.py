@@ -50,7 +50,9 @@ def _observe_service(folder, pki, env, cleanup):
     (folder / "list").write_text(f"{c}\n{_GONE}\n")
     check = {"ca": pki.ca, "cert": pki.issue("client"), **QUICK}
     service = Service(folder / "service", {"servers": servers, "check": check}, log={"format": "json"})
-    service.settings["pools"]["found"] = {"listen": "127.0.0.1:0", "discovery": {"path": folder / "list"}}
+    # A pool that asks for a tcp check has a warning, so the shape of warnings is seen too.
+    found = {"listen": "127.0.0.1:0", "discovery": {"path": folder / "list"}, "check": {"type": "tcp"}}
+    service.settings["pools"]["found"] = found
     monitor = service.settings["monitor"] = {"listen": free_address()}
     cleanup.callback(service.stop)
     service.start(env=env).wait_good(*servers).wait_good(c, pool="found")
