@@ -192,7 +192,8 @@ class Connection(Entry):
             self.left_unanswered(self.accepted)
             self._end_early(None)
             return
-        if not limits.race_handshakes or (first is not None and not first.startswith(HELLO_BEGINS)):
+        reads_hello = limits.race_handshakes or context.watches_hello_from(address)
+        if not reads_hello or (first is not None and not first.startswith(HELLO_BEGINS)):
             self.relay(0)
             return
         try:

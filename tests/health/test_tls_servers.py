@@ -52,9 +52,9 @@ def test_one_plaintext_server_among_tls_ones_gets_one_hello(raw_server, make_ser
     assert len(hellos) == 1 and service.server(plain)["good"]
 
 
-def test_what_was_learnt_is_kept_through_a_handover(make_server, balance, hold):
+def test_it_is_learnt_with_races_off_and_kept_through_a_handover(make_server, balance, hold):
     server, spare = make_server(), make_server()
-    service = balance(server, spare, check={"interval": 0.1}, prefer=[server])
+    service = balance(server, spare, check={"interval": 0.1}, prefer=[server], race_handshakes=False)
     (client,) = hold(service)
     service.wait(lambda: "handshake" in last_check(service, spare))
     service.take_over()
