@@ -3,19 +3,20 @@ groups:
   - name: lbservice
     rules:
       # 1 or 0, for each node and server. A STANDBY (2) is never FAILED (1), so it is judged by its checks.
+      # A passive server, such as a database's replica, is FAILED by design, and is left out.
       - record: lbservice:server_down
         expr: >-
           lbservice_server_missing == 1
           or sum without (result) (increase(lbservice_checks_total{result="pass"}[2m])) == bool 0
           and lbservice_loadbalancer_server_health == 2
-          or lbservice_loadbalancer_server_health == bool 1
+          or lbservice_loadbalancer_server_health == bool 1 unless lbservice_server_passive == 1
       # The same for the undrained servers. Of the STANDBY ones, only a missing server and the default count.
       - record: lbservice:server_failing
         expr: >-
           (
             lbservice:server_down and (lbservice_server_missing == 1 or lbservice_server_default == 1)
             or lbservice_loadbalancer_server_health == bool 1
-          ) unless lbservice_server_drained == 1
+          ) unless (lbservice_server_drained == 1 or lbservice_server_passive == 1)
       # 1 or 0, for each node: one server is good, and others should be. Draining one of two does not count.
       - record: lbservice:one_server_left
         expr: >-

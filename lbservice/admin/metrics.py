@@ -36,6 +36,7 @@ FAMILIES: dict[str, tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], l
     ),
     "server_certificate_expiry_timestamp_seconds": (_G, _SERVER, "When the server's certificate expires."),
     "server_missing": (_G, _SERVER, "1 while it fails, after discovery dropped it and nothing replaced it."),
+    "server_passive": (_G, _SERVER, "1 while it is FAILED by design, as a strict pool's replica is."),
     "server_default": (_G, _SERVER, "1 for the pool's default server."),
     "server_suspect": (_G, _SERVER, "1 while the server is suspect."),
     "server_held_down": (_G, _SERVER, "1 during a hold-down or a warm-up."),
@@ -77,6 +78,7 @@ def _pool_samples(pool: PoolSnapshot, counters: PoolCounters) -> Iterator[Sample
         yield "server_drained", labels, server.drained
         yield "server_drain_set_aside", labels, bool(server.drain and server.drain.set_aside)
         yield "server_missing", labels, server.missing
+        yield "server_passive", labels, server.passive
         yield "server_default", labels, server.default
         yield "server_suspect", labels, server.suspect
         yield "server_held_down", labels, server.hold is not None

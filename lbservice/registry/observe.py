@@ -120,7 +120,7 @@ def set_standby(row: Row, is_standby: bool, now: float) -> None:
 
 def progress(server: Server) -> object:
     """A value that changes when a check or a dial moves the server on, towards good or towards failing."""
-    return type(server.health), type(server.health.run), server.steady_since, server.slow
+    return type(server.health), type(server.health.run), server.steady_since, server.slow, server.is_passive
 
 
 # Checks and dials
@@ -228,6 +228,9 @@ def _count_failed_check(server: Server, check: Check, is_only_late: bool) -> Non
         server.health.slow_since = (server.health.slow_since or now) if is_only_late else None
     if check.is_answered and check.outcome is Outcome.ERROR:
         trouble.error_answered_at = now
+    if server.is_passive and not trouble.failed_checks:
+        # If an outage follows, it began with this check.
+        trouble.since = check.began
     if check.is_overdue:
         # The check was counted when it timed out. Any time beyond the limit was a stall of our own.
         trouble.slowest = max(trouble.slowest, min(now - check.began, rules.longest_check))
@@ -273,16 +276,32 @@ def _add_failure(server: Server, began: float, cause: Outcome, detail: str, *, i
 def _weigh_failure(
     server: Server, trouble: Trouble, has_new_cause: bool, falls: bool, reason: str, now: float
 ) -> None:
-    if server.failing and has_new_cause:
+    if isinstance(server.health, Failing) and (server.is_passive or trouble.cause is Outcome.DECLINED):
+        _review_passivity(server, server.health, falls, reason, now)
+    elif server.failing and has_new_cause:
         server.pool.record(Kind.CAUSE, server.address, now, reason, trouble.detail, cause=trouble.cause)
     if falls and not server.failing:
         _fall(server, trouble, reason, now)
+    if server.is_passive and trouble.cause is Outcome.DECLINED:
+        trouble.failed_checks = 0
     server.setbacks.restarted |= trouble.cause in _SIGNS_OF_RESTART
     if server.failing:
         server.stretch.last_failing = now
     if trouble.cause is Outcome.SHUTDOWN:
         trouble.announced_shutdown = True
         server.stretch.shutdown_announced_at = server.stretch.shutdown_announced_at or now
+
+
+def _review_passivity(server: Server, health: Failing, falls: bool, reason: str, now: float) -> None:
+    """It stays FAILED throughout. An outage begins after ``fall`` other failures, and ends with an answer."""
+    trouble, was_passive = health.run, health.is_passive
+    declines = trouble.cause is Outcome.DECLINED
+    health.is_passive = declines or not falls
+    if health.is_passive != was_passive:
+        kind, began = (Kind.RETURN, None) if declines else (Kind.OUTAGE, trouble.since)
+        server.pool.record(
+            kind, server.address, now, reason, trouble.detail, cause=trouble.cause, began=began
+        )
 
 
 def _fall(server: Server, trouble: Trouble, reason: str, now: float) -> None:
@@ -302,7 +321,7 @@ def _fall(server: Server, trouble: Trouble, reason: str, now: float) -> None:
     )
     _move(
         server,
-        Failing(trouble, now if is_slow else None),
+        Failing(trouble, now if is_slow else None, is_passive=trouble.cause is Outcome.DECLINED),
         now,
         reason,
         trouble.detail,
@@ -310,7 +329,7 @@ def _fall(server: Server, trouble: Trouble, reason: str, now: float) -> None:
         began=trouble.since,
     )
     count_ended_connections(server, 0, 0, now)
-    if server.listed:
+    if server.listed and not server.is_passive:
         _look_for_stampede(server, trouble, had_clients, now)
 
 

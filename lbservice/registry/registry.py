@@ -503,9 +503,12 @@ class Registry:
     def _find_status(self) -> Status:
         listed, servers = self.listed, self.servers.values()
         if self.good:
-            all_good = len({server.row for server in self.good}) == len(listed)
+            passive = [
+                server for server in servers if server.is_passive and server.listed and not server.drained
+            ]
+            all_sound = len({server.row for server in (*self.good, *passive)}) == len(listed)
             none_missing = not any(row.missing for row in self.rows.values())
-            return Status.OK if all_good and none_missing else Status.DEGRADED
+            return Status.OK if all_sound and none_missing else Status.DEGRADED
         if not listed and any(server.passing_standby and server.row.is_default for server in servers):
             # With no list there is nothing to have fallen back from.
             return Status.OK

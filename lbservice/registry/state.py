@@ -110,6 +110,8 @@ class Failing(Struct, tag=True):
     run: Trouble
     # Set while its checks pass, but only after the timeout.
     slow_since: float | None = None
+    # It answers that it is not the one to use, as a database's replica does. That is no outage.
+    is_passive: bool = False
 
 
 Health = Unchecked | Recovering | Good | Failing
@@ -316,6 +318,10 @@ class Server(_ServerLinks):
     @property
     def slow(self) -> bool:
         return type(self.health) is Failing and self.health.slow_since is not None
+
+    @property
+    def is_passive(self) -> bool:
+        return type(self.health) is Failing and self.health.is_passive
 
     @property
     def is_own(self) -> bool:

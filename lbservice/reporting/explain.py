@@ -33,6 +33,7 @@ _TROUBLES: dict[Condition | Outcome, tuple[str, str]] = {
     Outcome.TIMEOUT: ("does not answer in time", "do not answer in time"),
     Outcome.NO_SOURCE: ("is out of this node's reach", "are out of this node's reach"),
     Outcome.SHUTDOWN: ("is shutting down", "are shutting down"),
+    Outcome.DECLINED: ("answers that it is not to be used", "answer that they are not to be used"),
     Outcome.OWN_ADDRESS: ("is this pool's own address", "are this pool's own address"),
 }
 _MISSING = ("is missing", "are missing")
@@ -116,6 +117,10 @@ def condition(registry: Registry, choice: Choice | None, now: float) -> str:
 def _condition(registry: Registry, choice: Choice | None, now: float) -> str:
     expected = [row for row in registry.rows.values() if row.listed or row.missing]
     lasted = f"for {span(math.floor(now - registry.status_since))}"
+    if registry.status is Status.OK and (passive := sum(not row.best.good for row in expected)):
+        return (
+            f"In order {lasted}, with {plural(len(expected) - passive, 'good server')} and {passive} passive."
+        )
     if registry.status is Status.OK:
         subjects = {
             0: "The default, which is the only server, has",
@@ -172,6 +177,8 @@ def notes(row: Row, rescued: int, now: float) -> Iterator[str]:
             "missing: discovery has dropped it, it fails its checks, and no new server has taken its place; "
             f"if it is gone for good, run: lbservice forget {row.address}"
         )
+    if server.is_passive:
+        yield "passive: it answers that it is not to be used, as a replica does, which is no outage"
     if server.setbacks.suspicion:
         yield f"suspect, so it goes behind the other good servers: {server.setbacks.suspicion}"
     if demotion := server.setbacks.demotion:

@@ -193,6 +193,7 @@ class PoolReader:
             hold=frozen.HoldSnapshot(hold.kind.value, Time(hold.until + offset)) if hold else None,
             notes=tuple(explain.notes(row, self._trends.of(address).latest_rescues(now), now)),
             missing=row.missing,
+            passive=server.is_passive,
             addresses=tuple(_addresses(row, offset)),
             drain=drain,
             last_check=None if check is None else _check(check, offset),

@@ -93,6 +93,7 @@ class ServerSnapshot(Struct, frozen=True):
     pod_connections: Annotated[int, Meta(description="Those of its connections that are from pods.")] = 0
     left_busy: Annotated[int, Meta(description="Those that a roll left open, as they were never quiet.")] = 0
     certificate_start: Time | None = None
+    passive: Annotated[bool, Meta(description="FAILED by design, as a strict pool's replica is.")] = False
 
     @classmethod
     def gone(cls, address: str, drain: DrainSnapshot | None) -> "ServerSnapshot":

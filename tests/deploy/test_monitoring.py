@@ -34,12 +34,12 @@ def on_nodes(metric, labels, value, nodes=range(NODES)):
 
 
 def server(name, state, nodes=range(NODES), passing=None, **flags):
-    """The series that each of these nodes has for a server. ``flags`` are missing, default and drained."""
+    """The series that each of these nodes has for a server. ``flags`` are those below."""
     labels = {"server": name}
     passes = "0+30" if (state != FAILED if passing is None else passing) else 7
     series = on_nodes("loadbalancer_server_health", labels, state, nodes)
     series += on_nodes("checks_total", labels | {"result": "pass"}, passes, nodes)
-    for flag in ("missing", "default", "drained"):
+    for flag in ("missing", "default", "drained", "passive"):
         series += on_nodes(f"server_{flag}", labels, flags.get(flag, 0), nodes)
     return series
 
@@ -78,6 +78,8 @@ def test_trouble_that_300_nodes_see_raises_one_alert(tmp_path):
         ("ServerFailed", server("cp1", STANDBY, passing=False, missing=1)),
         ("ServerFailed", server("cp1", STANDBY, passing=False, default=1)),
         ("", server("cp1", STANDBY, default=1)),
+        ("", server("replica", FAILED, passive=1)),
+        ("", server("replica", FAILED, passive=1, drained=1)),
         ("", server("cp1", STANDBY, passing=False)),
         ("NodesDisagree", server("cp1", FAILED, few) + server("cp1", HEALTHY, rest)),
         ("ListsDisagree", server("cp1", HEALTHY, few) + degraded),
