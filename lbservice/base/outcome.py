@@ -71,10 +71,6 @@ class Finding:
     certificate: Validity | None = None
     cause: Cause | None = None
 
-    @property
-    def certificate_expiry(self) -> float | None:
-        return self.certificate.expiry if self.certificate else None
-
 
 class Fault(Exception):
     """A dial or an exchange went wrong."""

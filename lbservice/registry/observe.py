@@ -133,7 +133,7 @@ def note_warnings(server: Server, finding: Finding) -> None:
         server.check_warning = finding.warning or LACKS_CREDENTIALS
     elif finding.outcome is not Outcome.TIMEOUT:
         server.check_warning = finding.warning
-    server.certificate_expiry = finding.certificate_expiry or server.certificate_expiry
+    server.certificate = finding.certificate or server.certificate
 
 
 def count_check(server: Server, check: Check) -> bool | None:

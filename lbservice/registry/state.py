@@ -22,6 +22,7 @@ from lbservice.base.address import Address, ResolvedAddress, matches
 from lbservice.base.errors import NotFound
 from lbservice.base.outcome import Outcome
 from lbservice.base.token_bucket import TokenBucket
+from lbservice.base.validity import Validity
 from lbservice.registry.events import Event, Kind, Reason
 from lbservice.registry.rules import Rules
 from lbservice.registry.states import FAILED, RECOVERING, STANDBY, UNCHECKED, State, Status
@@ -284,7 +285,7 @@ class Server(_ServerLinks):
     ended_connections: int = 0
     ended_of_pods: int = 0
     check_warning: str | None = None
-    certificate_expiry: float | None = None
+    certificate: Validity | None = None
 
     @property
     def state(self) -> State:

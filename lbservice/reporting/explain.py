@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from lbservice.base.outcome import Outcome
 from lbservice.base.text import countdown, plural, span
+from lbservice.base.validity import Validity
 from lbservice.registry import (
     STANDBY,
     Choice,
@@ -188,15 +189,16 @@ def notes(row: Row, rescued: int, now: float) -> Iterator[str]:
         yield f"races have lately rescued {plural(rescued, 'new connection')} from it"
 
 
-def expiry_warning(what: str, expiry: float | None, wall_now: float) -> str | None:
-    if expiry is None or expiry - wall_now > _EXPIRY_WARNING:
+def expiry_warning(what: str, validity: Validity | None, wall_now: float) -> str | None:
+    if validity is None or not validity.is_ending(wall_now, _EXPIRY_WARNING):
         return None
-    return f"{what} expires in {span(expiry - wall_now)}" if expiry > wall_now else f"{what} has expired"
+    left = validity.expiry - wall_now
+    return f"{what} expires in {span(left)}" if left > 0 else f"{what} has expired"
 
 
 def server_warnings(row: Row, is_set_aside: bool, wall_now: float) -> tuple[str, ...]:
     server = row.best
-    warnings = [server.check_warning, expiry_warning("its certificate", server.certificate_expiry, wall_now)]
+    warnings = [server.check_warning, expiry_warning("its certificate", server.certificate, wall_now)]
     for other in row.servers:
         if other is not server and other.failing and other.trouble and not server.failing:
             warnings.append(f"its address {other.address.dialled.host} fails: {other.trouble.detail}")

@@ -67,9 +67,7 @@ class PoolReader:
         validity = tls.client_validity if tls else None
         warnings = [
             *setup.warnings,
-            explain.expiry_warning(
-                "the checks' client certificate", validity.expiry if validity else None, now + offset
-            ),
+            explain.expiry_warning("the checks' client certificate", validity, now + offset),
             *explain.pool_warnings(registry, discovery.needs_no_server),
         ]
         shown = registry.rows if only is None else [a for a in only if a in registry.rows]
@@ -168,7 +166,7 @@ class PoolReader:
         if row is None:
             return frozen.ServerSnapshot.gone(str(address), drain)
         registry, server = self._registry, row.best
-        check, expiry = server.evidence.last_check, server.certificate_expiry
+        check, validity = server.evidence.last_check, server.certificate
         # The API tells repeated suspicion as ``suspect``.
         hold = None if server.setbacks.is_repeatedly_suspect else server.setbacks.demotion
         fates = [list(registry.fates(s, self._factory.last_byte(s.address), now)) for s in row.servers]
@@ -197,7 +195,8 @@ class PoolReader:
             addresses=tuple(_addresses(row, offset)),
             drain=drain,
             last_check=None if check is None else _check(check, offset),
-            certificate_expiry=None if expiry is None else Time(expiry),
+            certificate_start=Time(validity.start) if validity else None,
+            certificate_expiry=Time(validity.expiry) if validity else None,
         )
 
     def _drain(self, address: Address, offset: float) -> frozen.DrainSnapshot | None:

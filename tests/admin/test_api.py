@@ -269,6 +269,7 @@ def test_metrics_and_probes_follow_the_pool(service, pair, hold):
     assert now["loadbalancer_dial_duration_seconds_count", "api", "success"] == 2
     assert now["checks_total", "api", "pass", str(a)] >= 2
     assert now["server_certificate_expiry_timestamp_seconds", "api", str(a)] > 2e9
+    assert 0 < now["server_certificate_start_timestamp_seconds", "api", str(a)] < 2e9
     assert service.request("GET", "/readyz").status == 200
 
     service.act(a, "drain", timeout=0, force=True)
