@@ -50,6 +50,9 @@ COMMANDS = {
     "failback": Command("cli.remote", "move every connection to one server", "10.0.0.1:6443 --over 30s"),
     "set-servers": Command("cli.remote", "replace a pool's list of servers", "10.0.0.1:6443 10.0.0.2:6443"),
     "set-default": Command("cli.remote", "set or clear the server that a pool falls back on", "--none"),
+    "drill": Command(
+        "cli.drill", "prove failover, by making a server look hung to this node alone", "--for 15s --dry-run"
+    ),
     "login": Command("cli.remote", "print a link that logs a browser in, once", "--state-dir state"),
     "reload": Command("cli.remote", "make the service read its file again", "--state-dir state"),
     "roll": Command(

@@ -43,7 +43,8 @@ Type a command and a server (1, 2, 3, default, or all for the first three):
   revive 1    make it well again
 Or a command alone:
   restart     replace the balancer's process, and keep every connection
-  status, login, help, quit"""
+  status, login, help, quit
+Start with "hang" and the ACTIVE server. On a real node, "lbservice drill" tries the same safely."""
 
 _FAULTS: dict[str, Callable[[ToyServer], None]] = {
     "stop": ToyServer.stop,

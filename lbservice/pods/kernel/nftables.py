@@ -28,19 +28,21 @@ from lbservice.pods.kernel.netlink import (
 
 _SUBSYSTEM = 10
 _BEGIN, _END = 16, 17
-_NEW_TABLE, _DELETE_TABLE, _NEW_CHAIN, _NEW_RULE, _GET_RULES, _DELETE_RULES, _NEW_SET, _GET_ELEMENTS = (
-    _SUBSYSTEM << 8 | operation for operation in (0, 2, 3, 6, 7, 8, 9, 13)
-)
+_NEW_TABLE, _DELETE_TABLE, _NEW_CHAIN = 0xA00, 0xA02, 0xA03
+_NEW_RULE, _GET_RULES, _DELETE_RULES = 0xA06, 0xA07, 0xA08
+_NEW_SET, _NEW_ELEMENT, _GET_ELEMENTS = 0xA09, 0xA0C, 0xA0D
 # The family of tables that see both IPv4 and IPv6.
 _INET = 1
 # Registers hold four bytes each. A longer value, or several values, fill the ones that follow.
 _VERDICT, _FIRST_REGISTER = 0, 8
 _FILLED_BY_RULES, _WITH_TIMEOUTS = 0x20, 0x10
 _FULLY_RANDOM_PORTS = 0x10
+_OWNED_BY_SOCKET = 0x2
 
 
 class Hook(IntEnum):
     PREROUTING = 0
+    INPUT = 1
     OUTPUT = 3
     POSTROUTING = 4
 
@@ -51,6 +53,7 @@ class DataType(IntEnum):
     FAMILY = 2
     IPV4 = 7
     IPV6 = 8
+    PROTOCOL = 12
     PORT = 13
 
 
@@ -146,6 +149,8 @@ class TimedSet(NamedTuple):
     key_types: Sequence[DataType]
     timeout: float
     capacity: int
+    # The keys of the elements that it starts with.
+    elements: Sequence[bytes] = ()
 
     def has(self) -> bytes:
         """``KEY @set``"""
@@ -198,13 +203,18 @@ class Table:
         self._netlink = netlink
         self._name = attribute(1, name)
 
-    def create(self, sets: Sequence[TimedSet], chains: Sequence[Chain]) -> None:
+    def create(
+        self, sets: Sequence[TimedSet], chains: Sequence[Chain], ends_with_socket: bool = False
+    ) -> None:
         """Replaces any table of that name."""
         declared = [self._new_set(each, number) for number, each in enumerate(sets)]
         self._commit(
             *self._removal(),
-            self._message(_NEW_TABLE, flags=CREATE),
+            self._message(
+                _NEW_TABLE, attribute(2, _OWNED_BY_SOCKET if ends_with_socket else 0), flags=CREATE
+            ),
             *declared,
+            *(self._about(_NEW_ELEMENT, each, key, CREATE) for each in sets for key in each.elements),
             *map(self._new_chain, chains),
             *self._new_rules(chains),
         )
@@ -225,10 +235,9 @@ class Table:
 
     def age_of(self, timed_set: TimedSet, key: bytes) -> float:
         """Infinity if the set lacks that element."""
-        element = nested(3, nested(1, nested(1, attribute(1, key))))
         ages = {}
         with suppress(FileNotFoundError):
-            ages = self._ages(timed_set, self._message(_GET_ELEMENTS, attribute(2, timed_set.name), element))
+            ages = self._ages(timed_set, self._about(_GET_ELEMENTS, timed_set, key))
         return ages.get(key, float("inf"))
 
     def _ages(self, timed_set: TimedSet, request: bytes) -> dict[bytes, float]:
@@ -242,6 +251,11 @@ class Table:
 
     def _message(self, kind: int, *more: bytes, flags: int = 0) -> bytes:
         return message(kind, _INET, self._name, *more, flags=flags)
+
+    def _about(self, kind: int, timed_set: TimedSet, key: bytes, flags: int = 0) -> bytes:
+        """A message about one element."""
+        element = nested(3, nested(1, nested(1, attribute(1, key))))
+        return self._message(kind, attribute(2, timed_set.name), element, flags=flags)
 
     def _commit(self, *changes: bytes) -> None:
         begin, end = (message(kind, 0, subsystem=_SUBSYSTEM) for kind in (_BEGIN, _END))

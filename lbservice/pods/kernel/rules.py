@@ -54,23 +54,23 @@ _BYTES_REMEMBERED_FOR = 65.0
 _FIN, _SYN, _RST, _PSH, _ACK = 0x01, 0x02, 0x04, 0x08, 0x10
 _ORIGINAL, _REPLY = 0, 1
 _STATE_NEW = 0x8
-_PRIORITY, _INPUT_INTERFACE, _FAMILY, _PROTOCOL = meta(2, 4), meta(4, 4), meta(15, 1), meta(16, 1)
+_PRIORITY, _INPUT_INTERFACE, _FAMILY, PROTOCOL = meta(2, 4), meta(4, 4), meta(15, 1), meta(16, 1)
 _STATE, _DIRECTION = tracked(0, 4), tracked(1, 1)
 _CLIENT_PORT, _DIALLED_PORT, _SERVER_PORT = (
     tracked(11, 2, _ORIGINAL),
     tracked(12, 2, _ORIGINAL),
     tracked(11, 2, _REPLY),
 )
-_DESTINATION_PORT, _TCP_FLAGS = transport_header(2, 2), transport_header(13, 1)
+DESTINATION_PORT, _TCP_FLAGS = transport_header(2, 2), transport_header(13, 1)
 
-_TCP, _UDP = _PROTOCOL.equals(socket.IPPROTO_TCP), _PROTOCOL.equals(socket.IPPROTO_UDP)
+TCP, _UDP = PROTOCOL.equals(socket.IPPROTO_TCP), PROTOCOL.equals(socket.IPPROTO_UDP)
 _FROM_US = _PRIORITY.equals(OWN_PRIORITY)
 _FROM_HOST, _FROM_POD = _INPUT_INTERFACE.equals(0), _INPUT_INTERFACE.differs(0)
 _FROM_CLIENT, _FROM_SERVER = _DIRECTION.equals(_ORIGINAL), _DIRECTION.equals(_REPLY)
 _OPENS = _TCP_FLAGS.equals(_SYN, mask=_SYN | _ACK)
 _ENDS = _TCP_FLAGS.differs(0, mask=_FIN | _RST)
 # The last packet of each write has this flag. Acknowledgements, which even a frozen server sends, do not.
-_HAS_DATA = _TCP_FLAGS.differs(0, mask=_PSH)
+HAS_DATA = _TCP_FLAGS.differs(0, mask=_PSH)
 
 
 class Signal(IntEnum):
@@ -144,12 +144,12 @@ FAMILIES = {family: Family(family) for family in (socket.AF_INET, socket.AF_INET
 def chains(layout: Layout, families: list[Family]) -> list[Chain]:
     watching = [_dialled(address) + go_to(f"watch{_family(address).version}") for address in layout.routes]
     steering = [
-        _TCP + _OPENS + _dialled(address) + go_to(f"choose{_family(address).version}")
+        TCP + _OPENS + _dialled(address) + go_to(f"choose{_family(address).version}")
         for address, servers in layout.routes.items()
         if servers
     ]
     # Every NAT chain that runs before this one has left the source as it is.
-    masquerading = [ip.matches + _TCP + ip.to_masquerade.has() + MASQUERADE for ip in families]
+    masquerading = [ip.matches + TCP + ip.to_masquerade.has() + MASQUERADE for ip in families]
     return [
         Chain("signals", [rule for ip in families for rule in _signals(ip)], ("filter", Hook.OUTPUT, -450)),
         # These two come after connection tracking (-200), and before any address is translated.
@@ -173,12 +173,12 @@ def _dialled(address: Address) -> bytes:
     """Matches the packets, in both directions, of a flow whose client dialled that address."""
     ip = _family(address)
     host = ip.dialled.equals(socket.inet_pton(ip.family, address.host))
-    return _TCP + host + _DIALLED_PORT.equals(address.port.to_bytes(2))
+    return TCP + host + _DIALLED_PORT.equals(address.port.to_bytes(2))
 
 
 def _signals(ip: Family) -> list[bytes]:
     def signal(port: Signal) -> bytes:
-        return _FROM_US + ip.matches + _UDP + _DESTINATION_PORT.equals(port.to_bytes(2))
+        return _FROM_US + ip.matches + _UDP + DESTINATION_PORT.equals(port.to_bytes(2))
 
     return [
         signal(Signal.RENEW) + ip.steering.update() + DROP,
@@ -197,14 +197,14 @@ def _watch(ip: Family) -> list[bytes]:
         _OPENS + ip.closed.delete() + ip.own.delete(),
         _FROM_CLIENT + _TCP_FLAGS.equals(0, mask=_RST) + ip.closed.has() + RESET,
         _STATE.differs(0, mask=_STATE_NEW) + ip.changed.update(),
-        _HAS_DATA + _FROM_CLIENT + ip.client_sent.update(),
-        _HAS_DATA + _FROM_SERVER + ip.heard_from.update() + ip.server_sent.update(),
+        HAS_DATA + _FROM_CLIENT + ip.client_sent.update(),
+        HAS_DATA + _FROM_SERVER + ip.heard_from.update() + ip.server_sent.update(),
         # If the client had closed first, the flow would be in `changed` already.
         _ENDS + _FROM_SERVER + ip.changed.lacks() + ip.ended_by_server.update(),
         _ENDS + ip.client_sent.delete() + ip.server_sent.delete() + ip.changed.update(),
     ]
     # Only TCP comes here. But `nft` needs each rule to say so, or it could not load a saved ruleset again.
-    return [_TCP + rule for rule in rules]
+    return [TCP + rule for rule in rules]
 
 
 def _choose(ip: Family, layout: Layout) -> Iterator[bytes]:
@@ -214,9 +214,9 @@ def _choose(ip: Family, layout: Layout) -> Iterator[bytes]:
         return isinstance(network, IPv4Network) == (ip.version == 4)
 
     steer = go_to(f"translate{ip.version}")
-    steer_masqueraded = _TCP + ip.to_masquerade.update() + steer
+    steer_masqueraded = TCP + ip.to_masquerade.update() + steer
     # This may be the repeat of a SYN that was steered, and that kube-proxy is to have now.
-    yield _TCP + ip.steered.delete() + ip.to_masquerade.delete()
+    yield TCP + ip.steered.delete() + ip.to_masquerade.delete()
     yield _FROM_US + ACCEPT
     yield ip.steering.lacks() + ACCEPT
     yield ip.matches + ip.detoured.has() + ACCEPT
