@@ -1,8 +1,10 @@
 """The chart under a real kubelet and kube-proxy."""
 
+from lbservice.cli.drill.plan import LISTENER, SERVICE
 from tests.node.artifacts import IMAGE
 from tests.node.control_plane import SERVICE_ADDRESS
 from tests.node.machine import PATIENCE
+from tests.node.pods import drill
 from tests.support.helm import CHART, helm
 from tests.support.service import command
 
@@ -66,6 +68,10 @@ def check_the_chart(node):
     node.machine.wait(f"curl -fks --max-time 20 https://{plane.join_address}/readyz")
 
     plane.kubectl("delete", "pod", "watcher", "--grace-period=1", "--wait=false")
+    # As kubectl exec would. That itself cannot be used, since these API servers have no way to the kubelet.
+    container = pods()[0]["status"]["containerStatuses"][0]["containerID"].removeprefix("containerd://")
+    assert drill(node, f"ctr --namespace k8s.io task exec --exec-id drill {container}") == [LISTENER, SERVICE]
+
     helm(node.folder, "uninstall", "lbservice", "-nkube-system", f"--kubeconfig={plane.admin_config}")
     node.wait(lambda: not pods(), "the pod to go")
     node.run("systemctl stop kube-proxy\nsystemctl set-property --runtime system.slice CPUWeight=")

@@ -19,7 +19,7 @@ from tests.node.control_plane import haproxy_settings
 from tests.node.machine import PATIENCE, documented
 from tests.node.node import KUBECONFIG, SETTINGS, Node
 from tests.node.playbook import check_the_playbook
-from tests.node.pods import check_a_pod
+from tests.node.pods import check_a_pod, check_the_drill, delete_the_pod
 from tests.support import needs
 from tests.support.service import command
 
@@ -216,10 +216,15 @@ def test_it_reboots_with_the_join_address_dead(node):
 def test_a_pod_is_covered(node):
     node.import_images()
     check_a_pod(node)
-    node.run("rm -r /etc/systemd/system/lbservice.service.d")
+
+
+def test_the_drill_passes_by_every_route(node):
+    check_the_drill(node)
 
 
 def test_removal_keeps_the_state(node):
+    delete_the_pod(node)
+    node.run("rm -r /etc/systemd/system/lbservice.service.d")
     (node.folder / "node.cfg").write_text(haproxy_settings("127.0.0.1:6443"))
     node.machine.put(node.folder / "node.cfg", "/etc/haproxy/haproxy.cfg")
     node.run(
