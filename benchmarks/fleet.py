@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import common
 from benchmarks.fleet_simulation import Simulation
+from lbservice.fleet.report import KEY, LONGEST_REPORT, REPORTS
 from tests.support.cluster import HOSTS, Cluster
 from tests.support.fleet import RealFleet
 from tests.support.namespace import private_network
@@ -72,6 +73,7 @@ def answer_times(fleet, server, url):
     reads = {
         "status --fleet": lambda: run_command(fleet, "status"),
         "incidents --fleet": lambda: run_command(fleet, "incidents"),
+        "totals --fleet": lambda: run_command(fleet, "totals"),
         "The fleet page": lambda: page_at(url),
     }
     orders = {
@@ -123,6 +125,9 @@ def run(instances=20, simulated=1000, seconds=63):
         print(f"{common.hardware()}; {instances} instances, {simulated:,} simulated nodes, two API servers")
         writes = rates.pop(("PUT", "configmaps"), 0)
         print(f"At rest, all the reports are {writes:.1f} writes a second.")
+        reports = fleet.call("GET", REPORTS)[1]["items"]
+        longest = max(len(found.get("data", {}).get(KEY, "").encode()) for found in reports)
+        print(f"The longest report has {longest / 1024:.1f} KiB, of the {LONGEST_REPORT // 1024} allowed.")
         print(f"The API servers use {cpu:.0%} of a core together, and {idle_cpu:.0%} with no fleet.")
         each = {key: (rate - idle.get(key, 0)) / instances for key, rate in sorted(rates.items())}
         rows = [

@@ -11,7 +11,7 @@ from lbservice.config.settings import DEFAULT_FLEET
 from lbservice.fleet.orders import STAMP, object_path
 from lbservice.fleet.pace import ReportPace
 from lbservice.fleet.report import MOST_OUTAGES, REPORTS, IncidentFacts, OutageReport
-from tests.support.fleet import ZONE, Caller, failing, good, report, report_object
+from tests.support.fleet import ZONE, Caller, failing, full_days, good, report, report_object
 
 # Most of a real Node's size is its list of images.
 _IMAGES = [
@@ -35,6 +35,7 @@ class SimulatedNode:
             for t in times
         ]
         self._past = tuple(IncidentFacts((outage,)) for outage in outages)
+        self._days = full_days(_STARTED, servers)
         first = self.report(None)
         status, answer = self.call("POST", REPORTS, self._object(first))
         assert status == 201, answer
@@ -47,7 +48,7 @@ class SimulatedNode:
         count = int(time.monotonic()) % 1000 + 1
         servers = [failing(s) if s == lost else good(s, count * (s == used)) for s in self._servers]
         summary = "Both servers have been good for 3 h."
-        return report(*servers, home=used, summary=summary, past=self._past, heard=heard)
+        return report(*servers, home=used, summary=summary, past=self._past, days=self._days, heard=heard)
 
     def _object(self, sent):
         return report_object(self.name, self._fleet.uids[self.name], replace(sent, written=time.time()))

@@ -27,10 +27,12 @@ from lbservice.base.errors import BadInput, Unavailable
 from lbservice.base.text import quoted
 from lbservice.config import values
 from lbservice.config.fields import Fields
+from lbservice.config.moment import past_moment
 from lbservice.reporting.digest import Digest
 from lbservice.reporting.previews import ReloadPreview
 from lbservice.reporting.reader import PoolReader, ServiceReader
 from lbservice.reporting.snapshot import PoolSnapshot
+from lbservice.reporting.totals import totals_of
 from lbservice.service.bodies import DrillBody, read_json
 from lbservice.service.control import Control
 from lbservice.service.operations import POOL_PATH, ROUTES, SERVER_PATH, Operation
@@ -123,6 +125,14 @@ class Api:
         found = pool.incidents(query.limit + 1, query.since, until=query.until, before=query.before)
         page = found[: query.limit]
         return answer(request, documents.Incidents(page, page[-1].id if len(found) > len(page) else None))
+
+    @app.route(f"{_POOL}/totals", methods=_GET)
+    async def totals(self, request: Request, name: str) -> bytes:
+        pool = self._pool_to_read(request, name)
+        since = Fields(query_of(request), ["since"]).get("since", past_moment, None)
+        if problem := await self._digest.wait(_DIGEST_PATIENCE):
+            raise Unavailable(problem)
+        return answer(request, totals_of(pool, pool.snapshot(), self._service.wall.now(), since))
 
     @app.route(f"{_POOL}/connections", methods=_GET)
     async def connections(self, request: Request, name: str) -> bytes:

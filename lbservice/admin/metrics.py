@@ -1,19 +1,23 @@
 """Prometheus metrics, from a snapshot taken at each scrape. So a server's series end when it leaves."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 
+from msgspec.structs import asdict
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from lbservice.base.clock import sleep
+from lbservice.base.totals import Totals
 from lbservice.proxy.stats import DIAL_BUCKETS
 from lbservice.registry.states import State, Status
 from lbservice.reporting.build import VERSION
 from lbservice.reporting.reader import ServiceReader
 from lbservice.reporting.snapshot import PoolCounters, PoolSnapshot, RollState
+from lbservice.reporting.totals import totals_of
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _LONG_FAMILY = 100
@@ -58,6 +62,14 @@ FAMILIES: dict[str, tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], l
     "pod_connections": (_G, _SERVER, "Those of the server's connections that are from pods."),
     "pods_accepted_connections": (_C, _POOL, "Connections seen to the addresses that are steered."),
     "pods_diverting": (_G, _POOL, "1 while the kernel steers new connections to the chosen server."),
+    "totals_known_seconds": (_G, _POOL, "How much of the last 30 days the other totals cover."),
+    "totals_cut_off_seconds": (_G, _POOL, "Time in the last 30 days in which no server worked."),
+    "totals_stalled_seconds": (_G, _POOL, "Time in the last 30 days in which lbservice was frozen."),
+    "totals_availability_ratio": (_G, _POOL, "The share of the known time that was neither of those."),
+    "totals_at_least": (_G, _POOL, "1 if more connections may have ended than the totals count."),
+    "totals_outages": (_G, [*_SERVER, "planned"], "Outages in the last 30 days, without drills."),
+    "totals_down_seconds": (_G, _SERVER, "Time in the last 30 days in outages that were not planned."),
+    "totals_connections": (_G, [*_SERVER, "ending"], "Connections that ended in the last 30 days."),
     "build_info": (_G, ["version"], "Always 1."),
     "store_up": (_G, [], "1 while changes can be stored."),
     "reload_failed": (_G, [], "1 if the last reload changed nothing."),
@@ -111,6 +123,27 @@ def _pool_samples(pool: PoolSnapshot, counters: PoolCounters) -> Iterator[Sample
     yield from (("source_up", [name, source.name], not source.failing) for source in pool.sources)
 
 
+def _totals_samples(pool: PoolSnapshot, totals: Totals) -> Iterator[Sample]:
+    name = pool.name
+    yield "totals_known_seconds", [name], totals.known
+    yield "totals_cut_off_seconds", [name], totals.cut_off
+    yield "totals_stalled_seconds", [name], totals.stalled
+    yield "totals_at_least", [name], totals.at_least
+    if totals.availability is not None:
+        yield "totals_availability_ratio", [name], totals.availability
+    # Servers that have left are counted under the empty name, so that their series end with them.
+    present, endings = {server.address for server in pool.servers}, Counter[tuple[str, str]]()
+    outages = Counter[tuple[str, str]]()
+    for row in totals.servers:
+        server = row.server if row.server in present else ""
+        endings.update({(server, ending): count for ending, count in asdict(row.endings).items()})
+        outages.update({(server, "false"): row.outages, (server, "true"): row.planned})
+        if server:
+            yield "totals_down_seconds", [name, server], row.down
+    yield from (("totals_connections", [name, *labels], count) for labels, count in endings.items())
+    yield from (("totals_outages", [name, *labels], count) for labels, count in outages.items())
+
+
 @dataclass
 class _Families(Collector):
     families: list[Metric]
@@ -154,8 +187,9 @@ class Metrics:
         )
         bounds = [*map(str, DIAL_BUCKETS), "+Inf"]
         for pool in self._service.pools():
-            counters = pool.counters()
-            for name, labels, value in _pool_samples(pool.snapshot(), counters):
+            snapshot, counters = pool.snapshot(), pool.counters()
+            totals = _totals_samples(snapshot, totals_of(pool, snapshot, self._service.wall.now()))
+            for name, labels, value in chain(_pool_samples(snapshot, counters), totals):
                 families[name].add_metric(labels, float(value))
             stats = counters.dials
             for status, durations in (("success", stats.succeeded), ("error", stats.failed)):

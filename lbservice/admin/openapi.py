@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from lbservice.admin import documents
+from lbservice.base.totals import Totals
 from lbservice.reporting.build import VERSION
 from lbservice.reporting.connections import Connections
 from lbservice.reporting.previews import Preview, ReloadPreview
@@ -85,6 +86,7 @@ def _paths(operations: _Operations) -> dict[str, Schema]:
     paging = [_parameter("limit", "query", limit), _parameter("before", "query", _EVENT_ID)]
     moment = {"type": "string", "format": "moment", "examples": ["2026-03-01T12:00:00Z", "2h"]}
     paging += [_parameter("since", "query", moment), _parameter("until", "query", moment)]
+    period = [_parameter("since", "query", moment | {"description": "30 days ago by default."})]
     events = [*paging, _parameter("kind", "query", {"enum": list(KINDS)})]
     client = {"type": "string", "format": "ip-and-port", "examples": ["127.0.0.1:50312"]}
     filters = {"server": bodies.ADDRESS, "client": client, "limit": limit, "after": _EVENT_ID}
@@ -104,6 +106,7 @@ def _paths(operations: _Operations) -> dict[str, Schema]:
         pool: {"get": read("One pool.", PoolSnapshot, 400, 404)},
         f"{pool}/history": {"get": read("Newest first.", documents.History, 400, 404, 503, takes=events)},
         f"{pool}/incidents": {"get": read("Newest first.", documents.Incidents, 400, 404, 503, takes=paging)},
+        f"{pool}/totals": {"get": read("What a period cost.", Totals, 400, 404, 503, takes=period)},
         f"{pool}/connections": {"get": read("Oldest first.", Connections, 400, 404, takes=listing)},
         server: {"get": read("One server.", ServerSnapshot, 400, 404)},
         f"{server}/history": {"get": read("Newest first.", documents.History, 400, 404, 503, takes=events)},

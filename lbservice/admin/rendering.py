@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lbservice.base.clock import Reactor, sleep
 from lbservice.base.memory import release_freed_memory
 from lbservice.base.text import exact_span, plural, printable, rfc3339, span
+from lbservice.base.totals import percent
 from lbservice.base.workers import Workers
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ class Renderer:
         environment.globals.update(plural=plural)
         environment.filters.update(
             span=span,
+            percent=percent,
             exact_span=exact_span,
             length_of_time=_length_of_time,
             age=lambda seconds: _length_of_time(int(seconds)),

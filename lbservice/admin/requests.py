@@ -2,12 +2,8 @@
 
 import errno
 import math
-import re
 import sys
-import time
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
@@ -21,9 +17,10 @@ from lbservice.admin.documents import Error, answer
 from lbservice.admin.server import Request
 from lbservice.base.address import Address
 from lbservice.base.errors import BadInput, NotFound, Refused, Unavailable
-from lbservice.base.text import describe_os_error, quoted
+from lbservice.base.text import describe_os_error
 from lbservice.config import values
 from lbservice.config.fields import Fields
+from lbservice.config.moment import moment
 from lbservice.reporting.reader import PoolReader
 from lbservice.store.history import History, Page
 from lbservice.store.query import Query
@@ -52,21 +49,6 @@ def query_of(request: Request) -> dict[str, str]:
 
 def form_of(request: Request) -> dict[str, str]:
     return _pairs(request.body)
-
-
-def moment(value: object) -> float:
-    """An RFC 3339 time, taken as UTC if it names no zone; or a duration with a unit, meaning so long ago."""
-    text = values.text(value).upper()
-    # In a query, a + that was not escaped arrives as a space.
-    with suppress(ValueError):
-        when = datetime.fromisoformat(re.sub(r"(:[\d.]+) (\d\d:?\d\d)$", r"\1+\2", text))
-        return (when if when.tzinfo else when.replace(tzinfo=UTC)).timestamp()
-    if text[-1].isalpha():
-        with suppress(BadInput):
-            return time.time() - values.duration(text)
-    raise BadInput(
-        f'{quoted(value)} is not a time; write such as "2026-03-01T12:00:00Z", or "2h" for so long ago'
-    )
 
 
 def read_query(fields: Fields, pool: str, server: Address | None, limit: int) -> Query:

@@ -15,6 +15,7 @@ from lbservice.reporting.digest import Digest
 from lbservice.reporting.reader import PoolReader
 from lbservice.reporting.snapshot import PoolSnapshot, ServerSnapshot
 from lbservice.reporting.timeline import ABSENT, NOT_RUNNING, UNKNOWN, Segment, Timeline, shown_state
+from lbservice.reporting.totals import totals_of
 from lbservice.reporting.trends import scale_for
 from lbservice.store.history import History
 from lbservice.store.records import KINDS
@@ -107,7 +108,8 @@ class Views:
         swings = {str(address): reader.connections(address, axis.length) for address, _ in busiest_first}
         top = charts.round_top(max([2, *(charts.highest(some, axis) for some in swings.values())]))
         loads = {address: charts.plot_counts(some, axis, top) for address, some in swings.items()}
-        return view | {"loads": loads, "top": top}
+        totals = totals_of(reader, view["pool"], axis.end)
+        return view | {"loads": loads, "top": top, "totals": totals}
 
     async def server(self, reader: PoolReader, address: Address, place: Place) -> dict[str, Any]:
         view = await self._common(reader, address, place)

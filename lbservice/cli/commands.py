@@ -37,6 +37,9 @@ COMMANDS = {
         "10.0.0.1:6443 --kind closed --since 2h",
     ),
     "incidents": Command("cli.history", "tell each stretch of trouble in a few sentences", "--since 24h"),
+    "totals": Command(
+        "cli.totals", "add up what a period cost: outages, availability and connections", "--since 7d"
+    ),
     "report": Command("cli.report", "write one file for a bug report", "--output report.json"),
     "drain": Command(
         "cli.remote",

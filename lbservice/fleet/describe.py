@@ -1,28 +1,33 @@
 """Makes a node's report from its pool's snapshot."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container
 
 from lbservice.base.address import Address
 from lbservice.base.text import printable
 from lbservice.fleet.report import (
     FORMAT,
-    MOST_OUTAGES,
     MOST_SERVERS,
     MOST_WARNINGS,
     FailbackReport,
-    IncidentFacts,
     IncidentReport,
-    OutageReport,
     Report,
     ServerReport,
     Step,
 )
-from lbservice.reporting.snapshot import IncidentSnapshot, OutageSnapshot, PoolSnapshot, ServerSnapshot
+from lbservice.reporting.snapshot import PoolSnapshot, ServerSnapshot
 
 
 def bounded(text: str, limit: int = 400) -> str:
-    # Escapes lengthen a text, so it is cut again after them.
-    return printable(printable(text, limit), limit)
+    """A text that is too long is cut after a sentence if it can be, and otherwise after a word."""
+    # Escapes lengthen a text, so it is measured after them.
+    text = printable(text, 2 * limit)
+    if len(text) <= limit:
+        return text
+    room = text[: limit - len("...")]
+    end = room.rfind(". ") + 1
+    if end < limit // 2:
+        end = room.rfind(" ")
+    return f"{room[:end]} ..." if end >= limit // 2 else f"{room}..."
 
 
 def describe(
@@ -86,30 +91,3 @@ def _incident(pool: PoolSnapshot) -> IncidentReport | None:
         return None
     ended = None if incident.ended is None else round(incident.ended)
     return IncidentReport(round(incident.began), ended, bounded(incident.summary))
-
-
-def past_of(incidents: Iterable[IncidentSnapshot]) -> Iterator[IncidentFacts]:
-    """As many of the newest outages as a report holds."""
-    room = MOST_OUTAGES
-    for incident in incidents:
-        # One that still lasts outranks the later flaps of another server.
-        kept = sorted(incident.outages, key=lambda o: (o.ended is not None, -o.began))[:room]
-        if kept:
-            room -= len(kept)
-            cut_off = round(incident.cut_off or 0, 1)
-            yield IncidentFacts(tuple(map(_outage, kept)), cut_off, incident.gave_up or 0, incident.refused)
-
-
-def _outage(outage: OutageSnapshot) -> OutageReport:
-    return OutageReport(
-        outage.server,
-        round(outage.began, 1),
-        outage.ended and round(outage.ended, 1),
-        outage.cause or "",
-        outage.ending or "",
-        outage.planned,
-        outage.closed,
-        outage.freed_in and round(max(outage.freed_in, 0), 1),
-        outage.rescued,
-        outage.lost,
-    )

@@ -19,21 +19,21 @@ from lbservice.config.settings import PoolSettings
 from lbservice.config.values import LONGEST_REASON
 from lbservice.discovery.asker import Asker
 from lbservice.discovery.sources import SourceContext
-from lbservice.fleet.describe import describe, past_of
+from lbservice.fleet.describe import describe
 from lbservice.fleet.failback import FailbackRun
 from lbservice.fleet.mailbox import Mailbox
 from lbservice.fleet.orders import DrainOrder, FailbackOrder, OrderReader, Orders, actor_name, parse_order
-from lbservice.fleet.report import MOST_OUTAGES, FailbackReport, Report, Step
+from lbservice.fleet.past import NodePast
+from lbservice.fleet.report import FailbackReport, Report, Step
 from lbservice.fleet.reporter import Reporter
 from lbservice.fleet.roll import RollWatch
 from lbservice.fleet.source import FleetSource
 from lbservice.registry import Drain, Registry
-from lbservice.reporting.snapshot import IncidentSnapshot, PoolSnapshot, RollState
+from lbservice.reporting.snapshot import PoolSnapshot, RollState
 from lbservice.store.records import dump_drains
 from lbservice.store.store import Store
 
 _MEMORY = "fleet orders"
-_PAST_REPORTED = 7 * 86400.0
 
 
 class _Memory(Struct, frozen=True):
@@ -60,7 +60,7 @@ class FleetMember:
         store: Store,
         wall: WallClock,
         snapshot: Callable[[], PoolSnapshot],
-        incidents: Callable[[int, float], list[IncidentSnapshot]],
+        past: NodePast,
         forget: Callable[[Address, str], object],
         took_over: bool,
     ) -> None:
@@ -70,7 +70,7 @@ class FleetMember:
         self._store = store
         self._wall = wall
         self._snapshot = snapshot
-        self._incidents = incidents
+        self._past = past
         self._forget = forget
         self._is_starting = not took_over
         self._inputs: object = None
@@ -215,9 +215,9 @@ class FleetMember:
         heard, newest = self._orders.stamp, self._memory.newest
         home, unproven = self._registry.home(), self._still_unproven()
         report = describe(self._snapshot(), self._config_map, heard, home, failback, unproven)
-        report = replace(report, in_cluster=self._pool.in_cluster)
-        incidents = self._incidents(MOST_OUTAGES, self._wall.now() - _PAST_REPORTED)
-        return replace(report, past=tuple(past_of(incidents)), newest_heard=newest if newest > heard else 0)
+        newest_heard = newest if newest > heard else 0
+        report = replace(report, in_cluster=self._pool.in_cluster, newest_heard=newest_heard)
+        return self._past.added_to(report)
 
     def _recall(self) -> _Memory | None:
         with suppress(BadInput):

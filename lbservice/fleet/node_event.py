@@ -6,18 +6,21 @@ from lbservice.base.text import rfc3339, span
 from lbservice.fleet.report import Report
 
 EVENTS = "/api/v1/namespaces/default/events"
-_TROUBLES = {
-    "fallback": ("LoadBalancerOnFallback", "on its fallback server"),
-    "down": ("LoadBalancerCutOff", "cut off from the API servers"),
-}
+_ON_FALLBACK = "LoadBalancerOnFallback", "on its fallback server"
+_CUT_OFF = "LoadBalancerCutOff", "cut off from the API servers"
+# For a moment after a start, or a change of the list, no server may be good though none has failed.
+_SHORTEST = 2.0
 _LEAST_BETWEEN = 60.0
 
 
 @dataclass(slots=True)
 class _Stretch:
+    """A time with no good server. It counts as a cut-off if the node had no fallback at some moment in it."""
+
     began: float
-    status: str
-    summary: str
+    is_cut_off: bool = False
+    summary: str = ""
+    is_worth_telling: bool = False
     ended: float | None = None
 
 
@@ -29,25 +32,34 @@ class Troubles:
         self._current: _Stretch | None = None
         self._untold: _Stretch | None = None
         self._quiet_until = 0.0
+        # Whether an Event has become due since ``event`` was last asked for one.
+        self.has_news = False
 
     def note(self, report: Report, now: float) -> None:
-        if report.status not in _TROUBLES:
+        if not report.lacks_good_server:
             self._has_been_well = True
             if self._current:
                 self._current.ended, self._current = now, None
-        elif self._current:
-            if self._current.status != "down" or report.status == "down":
-                self._current.status, self._current.summary = report.status, report.summary
-        # No server is good just after a start either, and that is no trouble.
-        elif self._has_been_well or any(server.failing for server in report.servers):
-            self._current = self._untold = _Stretch(now, report.status, report.summary)
+            return
+        usable = [server for server in report.servers if not server.is_drained]
+        # A server whose checks have yet to decide may be good in a moment, so it begins nothing.
+        if any(server.state in ("UNCHECKED", "RECOVERING") for server in usable):
+            return
+        if not (self._current or self._has_been_well or any(server.failing for server in usable)):
+            return
+        stretch = self._current = self._current or _Stretch(now)
+        if not (report.is_on_fallback and stretch.is_cut_off):
+            stretch.is_cut_off, stretch.summary = not report.is_on_fallback, report.summary
+        if not stretch.is_worth_telling and now - stretch.began >= _SHORTEST:
+            stretch.is_worth_telling, self._untold = True, stretch
+            self.has_news = True
 
     def event(self, node: str, now: float) -> object | None:
         """The Event that is due, if any. Its name repeats, so that posting it twice makes only one."""
-        stretch = self._untold
+        stretch, self.has_news = self._untold, False
         if not stretch or now < self._quiet_until:
             return None
-        reason, condition = _TROUBLES[stretch.status]
+        reason, condition = _CUT_OFF if stretch.is_cut_off else _ON_FALLBACK
         if stretch.ended:
             story = f"was {condition} for {span(stretch.ended - stretch.began)}, from"
         else:

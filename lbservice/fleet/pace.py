@@ -33,7 +33,14 @@ def _news(report: Report) -> object:
     incident = report.incident and (report.incident.began, report.incident.ended)
     outages = [(outage.server, outage.began, outage.ended) for outage in report.outages]
     standing = report.follows, report.status, report.home, report.pods, len(report.warnings)
-    return standing, incident, servers, outages
+    others = [(other.began, other.ended) for other in report.without_outage]
+    return standing, incident, servers, outages, others
+
+
+def _counts(report: Report) -> object:
+    """All but what changes with time alone: the ages in its summary, and the seconds in its days."""
+    endings = [[(server.server, server.endings) for server in day.servers] for day in report.days]
+    return replace(report, summary="", days=()), endings
 
 
 class ReportPace:
@@ -54,7 +61,7 @@ class ReportPace:
             jitter = _NEWS_JITTER
         else:
             self._news_due = math.inf
-            is_same = replace(report, summary=last.summary) == last
+            is_same = _counts(report) == _counts(last)
             return self._written_at + (HEARTBEAT if is_same else _COUNTS_EVERY) * (1 + self._draw / 10)
         self._news_due = min(self._news_due, now + self._draw * jitter)
         if last is not None and report.heard != last.heard:

@@ -15,7 +15,7 @@ from lbservice.base.outcome import Fault
 from lbservice.fleet.mailbox import Mailbox, NotANode
 from lbservice.fleet.node_event import Troubles
 from lbservice.fleet.pace import ANSWER_JITTER, ReportPace
-from lbservice.fleet.report import HEARTBEAT, NAMESPACE, Report
+from lbservice.fleet.report import HEARTBEAT, NAMESPACE, Report, fitted
 from lbservice.net.json_api import HttpFault
 
 _LOOK_EVERY = 0.5
@@ -91,6 +91,8 @@ class Reporter:
             self._writing = Deferred.fromCoroutine(self._write(report))
         elif due < now + _LOOK_EVERY:
             self._alarm.set(due - now)
+        elif self._retry_at is None and self._troubles.has_news:
+            self._writing = Deferred.fromCoroutine(self._post_event())
         elif self._retry_at is None and now >= self._look_for_node_at:
             self._writing = Deferred.fromCoroutine(self._look_for_node())
 
@@ -107,7 +109,7 @@ class Reporter:
         # Set first, so that not even a bug of ours can make it write without a pause.
         self._retry_at = self._clock.seconds() + _LONGEST_BACKOFF
         try:
-            await self._mailbox.write(replace(report, written=round(self._wall.now(), 3)))
+            await self._mailbox.write(fitted(replace(report, written=round(self._wall.now(), 3))))
         except (Fault, BadInput, NotANode) as error:
             self._back_off(error)
             return

@@ -10,7 +10,7 @@ from lbservice.config import values
 from lbservice.terminal.arguments import duration, typed
 
 _ORDERS = ("drain", "undrain", "failback", "forget", "roll")
-COMMANDS = ("status", "history", "incidents", "dashboard", *_ORDERS)
+COMMANDS = ("status", "history", "incidents", "totals", "dashboard", *_ORDERS)
 DASHBOARD = Address("127.0.0.1", 7447)
 _LONGEST_HOLDER = 64
 

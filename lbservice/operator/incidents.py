@@ -4,18 +4,18 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from lbservice.base.text import exact_span, plural, rfc3339
-from lbservice.fleet.report import IncidentFacts, OutageReport
-from lbservice.operator.nodes import Fleet, Node
+from lbservice.fleet.report import APART, Costs, IncidentWithoutOutage, OutageReport, worst_moment
+from lbservice.operator.coverage import BLUR, Coverage, on_fleet_clock
+from lbservice.operator.nodes import Fleet, Node, names
 from lbservice.operator.servers import who
 
-# Nodes see one failure this far apart, since a check that rests comes only every 10 s.
-_APART = 15.0
-# The API server dates a report to the second, and a write takes a moment to arrive.
-_BLUR = 1.0
 _CAUSES = {"timeout": "did not answer", "refused": "refused connections", "shutdown": "shut down"}
+# The counts that an outage has, by their names in JSON, with the words for them.
+_OF_AN_OUTAGE = {"closed": "moved", "rescued": "rescued", "lost": "lost"}
 
 
 class Sighting(NamedTuple):
@@ -25,24 +25,31 @@ class Sighting(NamedTuple):
     began: float
     ended: float
     outage: OutageReport
-    # The node's own incident, on the outage of it that began last.
-    incident: IncidentFacts | None
+    # The node's own incident, on the one outage of it that began its worst moment.
+    incident: Costs | None
 
 
-@dataclass(slots=True)
+def _whom(nodes: Sequence[Node], coverage: Coverage, unheard: Sequence[Node]) -> str:
+    """It says "only" and "every" of no nodes whose lists may have left the matter out."""
+    words = who(nodes, coverage.reporting)
+    if len(nodes) == len(coverage.reporting):
+        return words if coverage.is_whole_fleet else f"{words} that reports outages"
+    return f"at least {words.removeprefix('only ')}" if unheard else words
+
+
+@dataclass
 class FleetOutage:
-    """Sightings that began together and ended together. ``among`` is the nodes that could have seen it."""
+    """Sightings that began together and ended together."""
 
-    among: Sequence[Node]
-    among_all: bool
+    coverage: Coverage
     sightings: list[Sighting]
     # So that one node's two failures are never one.
     _seen_by: set[str] = field(default_factory=set)
 
     def takes(self, other: Sighting) -> bool:
         first = self.sightings[0]
-        ends_together = other.ended == first.ended or abs(other.ended - first.ended) <= _APART
-        began_together = other.began <= min(first.began + _APART, first.ended + _BLUR)
+        ends_together = other.ended == first.ended or abs(other.ended - first.ended) <= APART
+        began_together = other.began <= min(first.began + APART, first.ended + BLUR)
         return began_together and ends_together and other.node.name not in self._seen_by
 
     def add(self, sighting: Sighting) -> None:
@@ -81,9 +88,11 @@ class FleetOutage:
     def freed_in(self) -> float | None:
         return max((s.outage.freed_in for s in self.sightings if s.outage.freed_in is not None), default=None)
 
-    def whom(self, nodes: Sequence[Node]) -> str:
-        is_hedged = len(nodes) == len(self.among) and not self.among_all
-        return who(nodes, self.among) + (" that reports outages" if is_hedged else "")
+    @cached_property
+    def unheard(self) -> list[Node]:
+        """The nodes that do not list it, and whose lists do not cover its beginning."""
+        unheard = self.coverage.unheard(self.began, self.began)
+        return [node for node in unheard if node.name not in self._seen_by]
 
     @property
     def summary(self) -> str:
@@ -97,89 +106,118 @@ class FleetOutage:
                 f"from {_clock(self.began)}, and {'is not back' if is_watched else 'there is no word since'}"
             )
         what = _CAUSES.get(self.commonest("cause"), "failed") + (" while drained" if self.planned else "")
-        counts = [f"{self.total(key):,} {key}" for key in ("closed", "rescued", "lost") if self.total(key)]
+        counts = [f"{self.total(key):,} {word}" for key, word in _OF_AN_OUTAGE.items() if self.total(key)]
         totals = f" Connections: {', '.join(counts)}." if counts else ""
-        return f"{self.server} {what} for {self.whom(self.nodes)} {when}.{totals}"
+        return f"{self.server} {what} for {_whom(self.nodes, self.coverage, self.unheard)} {when}.{totals}"
 
 
-@dataclass(slots=True)
+@dataclass
 class FleetIncident:
-    """Outages that overlap, oldest first."""
+    """Outages that overlap, oldest first; or one node's incident that had no outage, such as its crash."""
 
-    outages: list[FleetOutage]
+    coverage: Coverage
+    began: float
     ended: float
-
-    @property
-    def began(self) -> float:
-        return self.outages[0].began
+    outages: list[FleetOutage] = field(default_factory=list)
+    without_outage: tuple[Node, IncidentWithoutOutage] | None = None
 
     @property
     def planned(self) -> bool:
-        return all(outage.planned for outage in self.outages) and not self.cut_off
+        return bool(self.outages) and all(outage.planned for outage in self.outages) and not self.cut_off
 
-    @property
-    def _own(self) -> list[tuple[Node, IncidentFacts]]:
+    @cached_property
+    def _costs(self) -> list[tuple[Node, Costs]]:
+        if self.without_outage:
+            return [self.without_outage]
         return [(s.node, s.incident) for outage in self.outages for s in outage.sightings if s.incident]
+
+    @cached_property
+    def unheard(self) -> list[Node]:
+        """The nodes whose lists may lack some of it."""
+        return [] if self.without_outage else self.coverage.unheard(self.began, self.ended)
 
     @property
     def cut_off(self) -> dict[str, float]:
         """For each node that had no working server, how many seconds that lasted."""
         seconds: dict[str, float] = defaultdict(float)
-        for node, facts in self._own:
-            if facts.cut_off:
-                seconds[node.name] += facts.cut_off
+        for node, costs in self._costs:
+            if costs.cut_off:
+                seconds[node.name] += costs.cut_off
         return seconds
 
-    def total(self, what: str) -> int:
-        return sum(getattr(facts, what) for _, facts in self._own)
+    def _beyond_outages(self, what: str) -> int:
+        return sum(getattr(costs, what) for _, costs in self._costs)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """As a node's own incident has them: with what belongs to none of its outages."""
+        of_outages = {key: sum(outage.total(key) for outage in self.outages) for key in _OF_AN_OUTAGE}
+        return {key: self._beyond_outages(key) for key in ("refused", "gave_up", "stopped")} | {
+            key: count + self._beyond_outages(f"other_{key}") for key, count in of_outages.items()
+        }
+
+    @property
+    def at_least(self) -> bool:
+        return bool(self.unheard) or any(costs.at_least for _, costs in self._costs)
 
     @property
     def sentences(self) -> list[str]:
+        if self.without_outage:
+            node, incident = self.without_outage
+            return [f"On {node.name}: {incident.summary}"]
         told = [outage.summary for outage in self.outages]
         if cut_off := self.cut_off:
-            nodes = {node.name: node for node, _ in self._own if node.name in cut_off}
+            nodes = {node.name: node for node, _ in self._costs if node.name in cut_off}
             longest = exact_span(math.ceil(max(cut_off.values())))
-            whom = self.outages[0].whom(list(nodes.values()))
+            whom = _whom(
+                list(nodes.values()), self.coverage, [n for n in self.unheard if n.name not in nodes]
+            )
             told.append(f"No server worked for {whom}, for {'up to ' if len(nodes) > 1 else ''}{longest}.")
-        losses = {"got no server": self.total("refused"), "gave up": self.total("gave_up")}
-        return told + [f"{plural(count, 'client')} {what}." for what, count in losses.items() if count]
+        if refused := self._beyond_outages("refused"):
+            told.append(f"{plural(refused, 'client')} {'was' if refused == 1 else 'were'} refused.")
+        if gave_up := self._beyond_outages("gave_up"):
+            told.append(f"{plural(gave_up, 'client')} gave up.")
+        others = {f"other_{key}": word for key, word in _OF_AN_OUTAGE.items()}
+        others["stopped"] = "closed by a stop of lbservice"
+        if counts := [f"{n:,} {word}" for key, word in others.items() if (n := self._beyond_outages(key))]:
+            told.append(f"Other connections: {', '.join(counts)}.")
+        if self.unheard:
+            told.append(
+                f"This may be incomplete: not all of that time is covered by {names(self.unheard, 3)}."
+            )
+        elif self.at_least:
+            told.append("The counts are lower bounds, since lbservice was killed meanwhile.")
+        return told
 
 
 def _clock(moment: float) -> str:
     return rfc3339(moment)[11:19]
 
 
-def witnesses(fleet: Fleet) -> list[Node]:
-    """The nodes that can tell of outages. A report that is out of date still tells the past."""
-    return [node for node in fleet.nodes if node.report]
+def _span(node: Node, reported: OutageReport | IncidentWithoutOutage) -> tuple[float, float]:
+    began = on_fleet_clock(node, reported.began)
+    return began, math.inf if reported.ended is None else max(on_fleet_clock(node, reported.ended), began)
 
 
 def sightings(node: Node) -> Iterator[Sighting]:
     assert node.report is not None
-    # The API server's time is rounded down.
-    written, own_written = node.written + _BLUR / 2, node.report.written
     for incident in node.report.past:
-        last = max(incident.outages, key=lambda outage: outage.began)
+        worst = worst_moment(incident.outages)
         for outage in incident.outages:
-            began = written - min(max(own_written - outage.began, 0), written)
-            ended = (
-                math.inf
-                if outage.ended is None
-                else min(began + max(outage.ended - outage.began, 0), written)
-            )
-            yield Sighting(node, began, ended, outage, incident if outage is last else None)
+            yield Sighting(node, *_span(node, outage), outage, incident if outage is worst else None)
 
 
-def fleet_incidents(fleet: Fleet) -> list[FleetIncident]:
+def fleet_incidents(fleet: Fleet, coverage: Coverage | None = None) -> list[FleetIncident]:
     """Newest first."""
-    among = witnesses(fleet)
+    coverage = coverage or Coverage(fleet)
     outages: list[FleetOutage] = []
     recent: dict[str, list[FleetOutage]] = defaultdict(list)
-    for sighting in sorted((s for node in among for s in sightings(node)), key=lambda s: s.began):
+    seen = [sighting for node in coverage.reporting for sighting in sightings(node)]
+    for sighting in sorted(seen, key=lambda sighting: (sighting.began, sighting.outage.server)):
         near = recent[sighting.outage.server]
-        near[:] = [outage for outage in near if sighting.began <= outage.began + _APART]
+        near[:] = [outage for outage in near if sighting.began <= outage.began + APART]
         if (outage := next((outage for outage in reversed(near) if outage.takes(sighting)), None)) is None:
-            outages.append(outage := FleetOutage(among, len(among) == len(fleet.nodes), []))
+            outages.append(outage := FleetOutage(coverage, []))
             near.append(outage)
         outage.add(sighting)
     incidents: list[FleetIncident] = []
@@ -187,13 +225,18 @@ def fleet_incidents(fleet: Fleet) -> list[FleetIncident]:
     for outage in outages:
         # What only one node saw stands apart, so that its long outage does not swallow the fleet's.
         witness = outage.sightings[0].node.name if len(outage.sightings) == 1 else ""
-        if (incident := latest.get(witness)) and outage.began <= incident.ended + _BLUR:
+        if (incident := latest.get(witness)) and outage.began <= incident.ended + BLUR:
             incident.outages.append(outage)
             incident.ended = max(incident.ended, outage.ended)
         else:
-            incidents.append(FleetIncident([outage], outage.ended))
+            incidents.append(FleetIncident(coverage, outage.began, outage.ended, [outage]))
             latest[witness] = incidents[-1]
-    return incidents[::-1]
+    incidents += [
+        FleetIncident(coverage, *_span(node, other), without_outage=(node, other))
+        for node in coverage.reporting
+        for other in (node.report.without_outage if node.report else ())
+    ]
+    return sorted(incidents, key=lambda incident: -incident.began)
 
 
 def _end(moment: float) -> str | None:
@@ -211,8 +254,10 @@ def incident_document(incident: FleetIncident) -> dict[str, Any]:
         "planned": incident.planned,
         "cut_off": round(max(cut_off.values(), default=0), 1),
         "cut_off_nodes": sorted(cut_off),
-        **{key: incident.total(key) for key in ("refused", "gave_up")},
-        **{key: sum(outage.total(key) for outage in outages) for key in ("closed", "rescued", "lost")},
+        **incident.counts,
+        "at_least": incident.at_least,
+        "incomplete": bool(incident.unheard),
+        "unheard": [node.name for node in incident.unheard],
         "outages": [
             {
                 "server": outage.server,
@@ -223,7 +268,8 @@ def incident_document(incident: FleetIncident) -> dict[str, Any]:
                 "nodes": [node.name for node in outage.nodes],
                 "zones": sorted({node.zone for node in outage.nodes} - {""}),
                 "freed_in": outage.freed_in,
-                **{key: outage.total(key) for key in ("closed", "rescued", "lost")},
+                **{key: outage.total(key) for key in _OF_AN_OUTAGE},
+                "unheard": [node.name for node in outage.unheard],
                 "summary": outage.summary,
             }
             for outage in outages

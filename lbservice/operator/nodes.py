@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from lbservice.base.text import plural
 from lbservice.config.settings import DEFAULT_FLEET
 from lbservice.fleet.orders import Orders
 from lbservice.fleet.report import HEARTBEAT, Report
@@ -81,6 +82,21 @@ class Fleet:
     tolerance: Tolerance = field(default_factory=Tolerance)
     # When the API server last answered.
     contact: float = 0.0
+    # For a short while after contact was lost and came back: when it was lost.
+    contact_lost: float | None = None
+
+    @property
+    def doubt(self) -> str:
+        """Why the reports cannot be taken for the present, if they cannot.
+
+        While no API server works, no node can say so. The reports from before then still read well.
+        """
+        if self.outdated or self.contact_lost is None:
+            return self.outdated
+        old = sum(node.written <= self.contact_lost for node, _ in self.reporting)
+        return (
+            f"{plural(old, 'node')} must report again first" if old and 2 * old >= len(self.reporting) else ""
+        )
 
     @property
     def tolerated(self) -> int:

@@ -12,9 +12,11 @@ from lbservice.admin.server import Request
 from lbservice.base.address import parse_address
 from lbservice.base.errors import BadInput, NotFound, Refused, Unavailable
 from lbservice.base.text import quoted
+from lbservice.base.totals import DAY, USUAL_DAYS
 from lbservice.base.workers import Workers
 from lbservice.config import values
 from lbservice.config.fields import Fields
+from lbservice.config.moment import past_moment
 from lbservice.fleet.orders import DrainOrder
 from lbservice.operator import progress, summary
 from lbservice.operator import servers as server_words
@@ -34,6 +36,7 @@ from lbservice.operator.progress import current_orders, progress_of
 from lbservice.operator.reader import FleetReader
 from lbservice.operator.servers import summarize_servers
 from lbservice.operator.timeline import timeline
+from lbservice.operator.totals import fleet_totals, remarks
 
 # The forms' fields, and the labels by which errors name them.
 _LABELS = {
@@ -125,6 +128,14 @@ class FleetPages:
         self._access.require_reader(request)
         fleet = self._reader.fleet()
         return await self._page(request, "fleet_past.html", fleet, past=timeline(fleet, _MOST_LISTED))
+
+    @app.route("/totals", methods=["GET"])
+    async def totals(self, request: Request) -> bytes:
+        self._access.require_reader(request)
+        fleet, fields = self._reader.fleet(), Fields(query_of(request), ["since"])
+        found = fleet_totals(fleet, fields.get("since", past_moment, fleet.now - USUAL_DAYS * DAY))
+        context = {"totals": found.totals, "remarks": remarks(found)}
+        return await self._page(request, "fleet_totals.html", fleet, **context)
 
     @app.route("/nodes", methods=["GET"])
     async def nodes(self, request: Request) -> bytes:

@@ -9,7 +9,7 @@ from enum import StrEnum
 from lbservice.base.text import exact_span, span
 from lbservice.fleet.orders import DrainOrder, FailbackOrder, ForgetOrder, Order, UndrainOrder
 from lbservice.fleet.report import Report, Step
-from lbservice.operator.nodes import SILENT_AFTER, Fleet, Node, names
+from lbservice.operator.nodes import SILENT_AFTER, TIME_TO_ANSWER, Fleet, Node, names
 
 # An order other than a drain is shown until it is carried out, and for this long at most.
 _SHOWN_FOR = 600.0
@@ -33,6 +33,7 @@ class NodeProgress:
 
 _DONE = NodeProgress(Standing.DONE)
 _UNANSWERED = NodeProgress(Standing.SILENT, "has not answered")
+_ABOUT_TO_ANSWER = NodeProgress(Standing.WORKING, "has yet to answer")
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,11 +161,11 @@ def progress_of(fleet: Fleet, *orders: Order, until_good: bool = False) -> Progr
 
     ``until_good`` is for a wait. With it, an undrain is not done until the server is good again.
     """
-    verdicts = [(node, _verdict(node, orders, fleet.due_stamp, until_good)) for node in fleet.nodes]
+    verdicts = [(node, _verdict(node, orders, fleet, until_good)) for node in fleet.nodes]
     return Progress(verdicts, bool(orders))
 
 
-def _verdict(node: Node, orders: Sequence[Order], due_stamp: int, until_good: bool) -> NodeProgress:
+def _verdict(node: Node, orders: Sequence[Order], fleet: Fleet, until_good: bool) -> NodeProgress:
     if not node.ready:
         return NodeProgress(Standing.NOT_READY, "its Node is not Ready")
     if node.bad_report:
@@ -175,9 +176,15 @@ def _verdict(node: Node, orders: Sequence[Order], due_stamp: int, until_good: bo
         return NodeProgress(Standing.NOT_REPORTING, "no lbservice, or fleet is off")
     if node.current is None:
         return NodeProgress(Standing.SILENT, f"no report for more than {span(SILENT_AFTER)}")
-    if report.heard < due_stamp:
+    if report.heard < fleet.due_stamp:
         return _UNANSWERED
-    unfinished = [verdict for order in orders if (verdict := _judge(order, report, until_good)) != _DONE]
+
+    def judge(order: Order) -> NodeProgress:
+        verdict = _judge(order, report, until_good)
+        is_new = order.stamp > 0 and fleet.now < given_at(order) + TIME_TO_ANSWER
+        return _ABOUT_TO_ANSWER if is_new and verdict == _UNANSWERED else verdict
+
+    unfinished = [verdict for verdict in map(judge, orders) if verdict != _DONE]
     return max(unfinished, key=lambda verdict: (verdict == _UNANSWERED, verdict.set_aside), default=_DONE)
 
 

@@ -1,5 +1,6 @@
 """Reads the fleet from the API server: once, or for as long as a wait or a dashboard lasts."""
 
+import math
 import threading
 import time
 from collections.abc import Collection
@@ -24,6 +25,8 @@ from lbservice.operator.servers import summarize_servers
 
 # The orders are polled each second. A server that hangs gives no error for much longer than this.
 _OUT_OF_TOUCH = 4.0
+# Once an API server is back, a node that lost it too has reported again within this time.
+_TIME_TO_REPORT = 30.0
 _MOST_DETOURS = 9
 
 
@@ -84,6 +87,8 @@ class FleetReader:
         self._orders = Orders(), Records()
         self._is_following = False
         self._contact = time.monotonic()
+        # The latest loss of contact: when it began by the API server's clock, and when it ended by our own.
+        self._last_loss = 0.0, -math.inf
         self._orders_error = ""
         self._api_servers: tuple[tuple[str, ...], str] = (), ""
         self._reading_orders = threading.Lock()
@@ -122,6 +127,9 @@ class FleetReader:
     def load_orders(self) -> None:
         with self._reading_orders:
             self._orders = read_orders(self.fetch_config_map())
+            quiet = time.monotonic() - self._contact
+            if self._is_following and (self._orders_error or quiet > _OUT_OF_TOUCH):
+                self._last_loss = self.client.now() - quiet, time.monotonic()
             self._orders_error, self._contact = "", time.monotonic()
 
     def _find_detours(self) -> None:
@@ -166,6 +174,7 @@ class FleetReader:
         error, quiet = self._nodes.error or self._reports.error or "", time.monotonic() - self._contact
         is_out_of_touch = self._is_following and quiet > _OUT_OF_TOUCH
         (orders, records), (servers, servers_error) = self._orders, self._api_servers
+        lost_at, back_at = self._last_loss
         fleet = Fleet(
             self.config_map,
             orders,
@@ -176,6 +185,7 @@ class FleetReader:
             records=records,
             tolerance=self._tolerance,
             contact=now - quiet,
+            contact_lost=lost_at if time.monotonic() < back_at + _TIME_TO_REPORT else None,
         )
         if nodes is None or reports is None:
             return replace(fleet, unreadable=error)

@@ -116,6 +116,12 @@ def who(some: Sequence[Node], among: Sequence[Node]) -> str:
     return f"{count:,} of {len(among):,} nodes{in_one_zone(some) if len(everyone) > 1 else ''}"
 
 
+def in_nodes(share: float, nodes: int) -> str:
+    """A server's share as a number of nodes, which need not be whole, so that the shares add up."""
+    count = round(share * nodes, 1)
+    return plural(int(count), "node") if count.is_integer() else f"{count:,} nodes"
+
+
 def in_one_zone(nodes: Sequence[Node]) -> str:
     zone, *others = {node.zone for node in nodes}
     return f", all in zone {zone}" if zone and not others else ""

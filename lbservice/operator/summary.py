@@ -20,7 +20,6 @@ from lbservice.operator.progress import (
 )
 from lbservice.operator.servers import ServerSummary, ServerView, unavailable, view_of
 
-_STATUSES = {"fallback": "is on its fallback server", "down": "has no good server"}
 _MOST_TOLD = 3
 
 
@@ -74,7 +73,8 @@ def outliers(fleet: Fleet, servers: list[ServerSummary]) -> list[OutlierGroup]:
 
     def differences(report: Report) -> list[str]:
         views = dict.fromkeys(expected, ServerView.ABSENT) | {s.address: view_of(s) for s in report.servers}
-        ways = [_STATUSES[report.status]] if report.status in _STATUSES else []
+        stranded = "is on its fallback server" if report.is_on_fallback else "has no good server"
+        ways = [stranded] if report.lacks_good_server else []
         ways += [
             f"sees {a} as {view}"
             for a, view in sorted(views.items())
@@ -93,7 +93,7 @@ def outliers(fleet: Fleet, servers: list[ServerSummary]) -> list[OutlierGroup]:
             ways.insert(0, verdict.detail if verdict.set_aside else f"{verdict.standing}: {verdict.detail}")
         is_stuck = verdict.set_aside or verdict.standing is Standing.SILENT
         if ways:
-            groups[tuple(ways), is_stuck or bool(report and report.status in _STATUSES)].append(node)
+            groups[tuple(ways), is_stuck or bool(report and report.lacks_good_server)].append(node)
     found = [OutlierGroup(ways, nodes, is_urgent) for (ways, is_urgent), nodes in groups.items()]
     return sorted(found, key=lambda odd: (not odd.is_urgent, not odd.nodes[0].current, -len(odd.nodes)))
 
@@ -145,7 +145,7 @@ def left_to_the_server(count: int) -> str:
 def drain_state(fleet: Fleet, order: DrainOrder, servers: list[ServerSummary]) -> DrainState:
     address = str(order.server)
     server = next((server for server in servers if server.address == address), None)
-    if blind := fleet.outdated or ("" if fleet.reporting else "no node has a current report"):
+    if blind := fleet.doubt or ("" if fleet.reporting else "no node has a current report"):
         return DrainState("unconfirmed", f"The drain of {address} is unconfirmed: {blind}.")
     if server and server.is_out:
         return DrainState("down", f"{address} is drained, and {server.trouble}.")
@@ -188,9 +188,12 @@ def condition(fleet: Fleet, servers: list[ServerSummary]) -> FleetCondition:
         return FleetCondition("unknown", [headline], ["What follows is the last that was known."])
     if fleet.unreadable:
         return FleetCondition("unknown", ["The nodes' reports cannot be read."])
+    if fleet.doubt:
+        headline = f"Contact with the API servers is back, but {fleet.doubt}."
+        return FleetCondition("unknown", [headline], ["What follows may be from before contact was lost."])
     if not (reporting := fleet.reporting):
         return FleetCondition("unknown", ["No node has a current report."])
-    stranded = [node for node, report in reporting if report.status in _STATUSES]
+    stranded = [node for node, report in reporting if report.lacks_good_server]
     # One node's word does not speak for a fleet.
     is_down = len(stranded) >= min(2, len(reporting))
     grave = [f"No good server for {names(stranded, 3)}."] if is_down else []

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from lbservice.operator.incidents import FleetIncident, fleet_incidents, witnesses
+from lbservice.operator.coverage import Coverage
+from lbservice.operator.incidents import FleetIncident, fleet_incidents
 from lbservice.operator.nodes import Fleet
 from lbservice.operator.records import Logged
 from lbservice.operator.servers import in_numeric_order
@@ -27,17 +28,21 @@ class Mark:
 class FleetTimeline:
     # Newest first, each with its time.
     entries: list[tuple[float, FleetIncident | Logged]]
-    older: int
+    # How many found no place. They need not be the oldest, since incidents and orders each have their share.
+    left_out: int
     began: float
     # By server. Orders that name none are under the empty name.
     lanes: dict[str, list[Mark]]
-    # The nodes whose outages are not known.
+    # The nodes that have no report.
     unheard: int
+    # Before this time some node's list may lack outages. None if that is before the chart begins.
+    complete_since: float | None
 
 
 def timeline(fleet: Fleet, most: int) -> FleetTimeline:
     """An incident keeps a place however many orders have followed it."""
-    incidents, orders = fleet_incidents(fleet), fleet.records.history[::-1]
+    coverage = Coverage(fleet)
+    incidents, orders = fleet_incidents(fleet, coverage), fleet.records.history[::-1]
     shown = incidents[: max(most // 2, most - len(orders))]
     entries: list[tuple[float, FleetIncident | Logged]] = [(incident.began, incident) for incident in shown]
     entries += [(order.stamp / 1000, order) for order in orders[: most - len(shown)]]
@@ -46,19 +51,33 @@ def timeline(fleet: Fleet, most: int) -> FleetTimeline:
     began = fleet.now - length
     lanes: dict[str, list[Mark]] = defaultdict(list)
 
-    def mark(server: str, kind: str, start: float, end: float, title: str) -> None:
-        left = min(100 * (start - began) / length, 99.5)
-        if left >= 0 and len(lanes[server]) < _MOST_MARKS:
-            width = 100 * (min(end, fleet.now) - start) / length
-            lanes[server].append(Mark(kind, round(left, 2), round(max(width, 0.5), 2), title))
+    def has_room(server: str, end: float) -> bool:
+        return end >= began and len(lanes[server]) < _MOST_MARKS
 
-    for outage in (outage for incident in incidents for outage in incident.outages):
-        kind = "outage" if 2 * len(outage.sightings) >= len(outage.among) else "partial"
-        mark(outage.server, "planned" if outage.planned else kind, outage.began, outage.ended, outage.summary)
+    def mark(server: str, kind: str, start: float, end: float, title: str) -> None:
+        """What began before the left edge is drawn from that edge."""
+        start = max(start, began)
+        left, width = min(100 * (start - began) / length, 99.5), 100 * (min(end, fleet.now) - start) / length
+        lanes[server].append(Mark(kind, round(left, 2), round(max(width, 0.5), 2), title))
+
+    outages = [outage for incident in incidents for outage in incident.outages]
+    # Those that still last come first, so that no number of later ones can take their place.
+    for outage in sorted(outages, key=lambda outage: -outage.ended):
+        if has_room(outage.server, outage.ended):
+            witnesses = len(coverage.reporting) - len(outage.unheard)
+            kind = "outage" if 2 * len(outage.sightings) >= witnesses else "partial"
+            kind = "planned" if outage.planned else kind
+            mark(outage.server, kind, outage.began, outage.ended, outage.summary)
     for order in orders:
-        mark(order.server, "ordered", order.stamp / 1000, order.stamp / 1000, f"{order.kind} by {order.by}")
+        if has_room(order.server, given := order.stamp / 1000):
+            mark(order.server, "ordered", given, given, f"{order.kind} by {order.by}")
     # The cluster's own servers first, so that those that one node names cannot push them out.
     ranked = sorted(lanes, key=lambda server: (server not in fleet.api_servers, -len(lanes[server])))
-    kept = {server: lanes[server] for server in sorted(ranked[:_MOST_LANES], key=in_numeric_order)}
-    older = len(incidents) + len(orders) - len(entries)
-    return FleetTimeline(entries, older, began, kept, len(fleet.nodes) - len(witnesses(fleet)))
+    return FleetTimeline(
+        entries,
+        left_out=len(incidents) + len(orders) - len(entries),
+        began=began,
+        lanes={server: lanes[server] for server in sorted(ranked[:_MOST_LANES], key=in_numeric_order)},
+        unheard=len(fleet.nodes) - len(coverage.reporting),
+        complete_since=coverage.complete_since if coverage.complete_since > began else None,
+    )

@@ -17,6 +17,7 @@ from lbservice.discovery.pod_names import PodNames
 from lbservice.discovery.pool_discovery import PoolDiscovery
 from lbservice.discovery.sources import Source, SourceContext
 from lbservice.fleet.member import FleetMember
+from lbservice.fleet.past import NodePast
 from lbservice.health.agent import AgentContext, Agents
 from lbservice.health.known_addresses import KnownAddresses
 from lbservice.health.names import Names
@@ -115,7 +116,7 @@ class Pool:
             resources.store,
             resources.wall,
             lambda: self.reader.snapshot(),
-            lambda limit, since: self.reader.incidents(limit, since),
+            NodePast(lambda: self.reader, resources.history, resources.digest, resources.wall),
             self.membership.forget,
             took_over=handover is not None,
         )

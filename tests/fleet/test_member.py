@@ -1,6 +1,7 @@
 """The real process and the real commands, against an API server that is easy to steer."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -131,6 +132,31 @@ def test_a_take_over_does_not_cut_a_drain_short(api, scene, hold):
     api.report = None
     service.wait(lambda: api.report)
     assert not client.is_closed
+
+
+def test_the_fleets_past_and_totals_are_the_nodes_own_also_after_a_restart(api, scene, credentials, hold):
+    service, other = scene
+
+    def fleet(verb):
+        done = command(service.folder, verb, "--fleet", "--json", "--kubeconfig", credentials("first"))
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    service.start().wait_good(api, other).act(other, "failback")
+    clients = hold(service, 3)
+    service.act(api, "failback")
+    service.wait(lambda: all(client.is_closed for client in clients))
+    other.stop()
+    service.wait(lambda: api.report and api.report.outages)
+    service.stop()
+    api.report = None
+    service.start().wait(lambda: api.report and api.report.outages and api.report.days)
+
+    own, of_the_fleet = json.loads(service.command("totals", "--json").stdout), fleet("totals")
+    assert own["endings"]["moved"] == len(clients) and own["outages"] == 1
+    assert [of_the_fleet[key] for key in ("endings", "outages")] == [own["endings"], 1]
+    assert re.search(r"in all +1 +0 +- +[\d.]+% +\d+ +3 +0 ", service.command("totals").stdout)
+    assert [incident["servers"] for incident in fleet("incidents")["incidents"]] == [[str(other)]]
 
 
 def test_a_fleet_with_no_credentials_is_not_valid_but_stops_no_start(api, pki, make_service):

@@ -11,8 +11,9 @@ from twisted.internet.task import Clock
 from lbservice.base.clock import WallClock
 from lbservice.base.log import Log
 from lbservice.base.outcome import Fault, Outcome
+from lbservice.base.totals import ServerTally, Tally
 from lbservice.fleet.mailbox import Mailbox
-from lbservice.fleet.report import IncidentFacts, OutageReport, parse_report
+from lbservice.fleet.report import IncidentFacts, OutageReport, ServerReport, parse_report
 from lbservice.fleet.reporter import Reporter
 from lbservice.net.http import Response
 from tests.support.fleet import A, B, drained, failing, good, report
@@ -180,6 +181,48 @@ def test_a_node_that_was_cut_off_posts_one_event_when_it_can(node):
     (event,) = node.events
     assert event["reason"] == "LoadBalancerCutOff" and event["involvedObject"]["name"] == "n1"
     assert "for 40 s" in event["message"] and event["message"].endswith("Both refuse.")
+
+
+@pytest.mark.parametrize(
+    ("default", "reason"),
+    [({"failing": True}, "LoadBalancerCutOff"), ({}, "LoadBalancerOnFallback")],
+)
+def test_a_node_is_on_its_fallback_only_while_that_works(node, default, reason):
+    for facts in ({}, default):
+        node.report = report(failing(A), ServerReport(B, "STANDBY", listed=False, **facts), status="fallback")
+        node.run(1)
+    node.run(10)
+    assert [event["reason"] for event in node.events] == [reason]
+
+
+@pytest.mark.parametrize(
+    ("servers", "seconds"),
+    [
+        ((failing(A), ServerReport(B, "UNCHECKED")), 10),
+        ((ServerReport(A, "RECOVERING"),), 10),
+        ((failing(A),), 1),
+    ],
+)
+def test_servers_that_are_about_to_be_good_are_no_trouble_to_post(node, servers, seconds):
+    node.report = report(*servers, status="fallback")
+    node.run(seconds)
+    node.report = WELL
+    node.run(600)
+    assert not node.events
+
+
+def test_the_passing_of_the_day_is_no_reason_to_write_but_a_count_is(node):
+    def today(known, moved):
+        return report(
+            *WELL.servers, days=(Tally(0, known, servers=(ServerTally(A, (0, moved, 0, 0, 0, 0)),)),)
+        )
+
+    node.report = today(10, 0)
+    assert node.run(70)
+    node.report = today(80, 0)
+    assert not node.run(100)
+    node.report = today(180, 1)
+    assert node.run(67)
 
 
 def test_a_start_is_no_trouble_to_post():

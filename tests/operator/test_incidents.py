@@ -1,18 +1,14 @@
 """The fleet's past, from what each node reports of its own."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
-import msgspec
-
-from lbservice.fleet.describe import past_of
-from lbservice.fleet.report import MOST_OUTAGES, OutageReport, parse_report
+from lbservice.fleet.describe import bounded
+from lbservice.fleet.report import OutageReport
 from lbservice.operator.incidents import fleet_incidents, incident_document
 from lbservice.operator.nodes import Node
 from lbservice.operator.records import Logged, Records
 from lbservice.operator.timeline import timeline
-from lbservice.reporting.snapshot import OutageSnapshot
-from tests.support.fleet import A, B, fleet_of, report, witness
+from tests.support.fleet import A, B, fleet_of, witness
 
 NOW = 86400.0
 
@@ -32,7 +28,7 @@ def test_nodes_whose_clocks_differ_tell_of_one_outage():
     ]
     (incident,) = fleet_incidents(fleet_of(*nodes))
     assert incident.sentences == [
-        f"{A} did not answer for every node from 00:01:40 to 00:02:40 (60 s). Connections: 6 closed, 3 lost."
+        f"{A} did not answer for every node from 00:01:40 to 00:02:40 (60 s). Connections: 6 moved, 3 lost."
     ]
     (outage,) = incident_document(incident)["outages"]
     assert (outage["nodes"], outage["zones"]) == (["n0", "n1", "n2"], ["a", "b"])
@@ -79,19 +75,18 @@ def test_a_node_with_no_report_is_not_taken_to_have_seen_nothing():
 def test_orders_do_not_push_an_outage_off_the_timeline():
     orders = tuple(Logged(1000 * (200 + n), "drain", B) for n in range(100))
     past = timeline(fleet_of(witness("n", NOW, [seen(100, 120)]), now=NOW, records=Records(orders)), 8)
-    assert (len(past.entries), past.older) == (8, 93) and past.entries[-1][1].outages
+    assert (len(past.entries), past.left_out) == (8, 93) and past.entries[-1][1].outages
     assert [mark.kind for mark in past.lanes[A]] == ["outage"]
 
 
-def test_a_report_keeps_the_newest_outages_and_any_that_lasts():
-    def outage(began, ended):
-        return OutageSnapshot(A, began, ended, None, False, 1, 2.26, 0, 0)
+def test_an_outage_from_before_the_charts_left_edge_is_drawn_from_that_edge():
+    dead = [seen(100, None, B)]
+    later = [[seen(NOW - 10 * n, NOW - 10 * n + 1)] for n in range(1, 10)]
+    past = timeline(fleet_of(witness("n", NOW, *later, dead), witness("m", NOW, dead), now=NOW), 8)
+    assert past.began > 100 and [(mark.left, mark.width) for mark in past.lanes[B]] == [(0, 100)]
 
-    outages = [outage(1, None), *(outage(n, n + 1) for n in range(10, 500, 10))]
-    incidents = [
-        SimpleNamespace(outages=some, cut_off=None, gave_up=None, refused=0)
-        for some in ([], outages, outages)
-    ]
-    sent = msgspec.json.encode(report(past=tuple(past_of(incidents)))).decode()
-    kept = parse_report(sent).outages
-    assert len(kept) == MOST_OUTAGES and [o.began for o in kept[:2]] == [1, 490] and len(sent) < 4000
+
+def test_a_long_text_is_cut_after_a_sentence_or_a_word():
+    assert bounded("It stopped at noon. " * 9, 50) == "It stopped at noon. It stopped at noon. ..."
+    assert bounded("connections " * 9, 50) == "connections connections connections ..."
+    assert [len(bounded(text, 50)) for text in ("x" * 99, "\n" * 40, "x" * 50)] == [50, 50, 50]

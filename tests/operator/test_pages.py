@@ -11,11 +11,18 @@ from twisted.internet.threads import deferToThread
 
 from lbservice.base.address import parse_address
 from lbservice.fleet.orders import DrainOrder
-from lbservice.fleet.report import FailbackReport, IncidentFacts, IncidentReport, OutageReport, ServerReport
+from lbservice.fleet.report import (
+    FailbackReport,
+    IncidentFacts,
+    IncidentReport,
+    IncidentWithoutOutage,
+    OutageReport,
+    ServerReport,
+)
 from lbservice.operator.changes import DrainChange
 from lbservice.operator.nodes import Node
 from lbservice.operator.records import Logged, Records, Roll
-from tests.support.fleet import A, B, C, drained, failing, fleet_of, good, node
+from tests.support.fleet import A, B, C, drained, failing, fleet_of, full_days, good, node
 from tests.support.fleet_desk import Desk
 from tests.support.fleet_scenes import staged_site
 
@@ -48,14 +55,18 @@ async def test_what_nodes_and_operators_wrote_stays_text(browse):
         incident=IncidentReport(0, None, MARKUP),
         failback=FailbackReport(0, MARKUP, MARKUP),
         past=(IncidentFacts((OutageReport(MARKUP, 0, 1, MARKUP, MARKUP),), cut_off=1),),
+        days=full_days(0, [MARKUP])[-1:],
+        without_outage=(IncidentWithoutOutage(0, 1, MARKUP),),
         **words,
     )
     others = Node("bad", bad_report=MARKUP), Node("other", follows_other=MARKUP), node("well")
     drain = DrainOrder(parse_address(A), reason=MARKUP, by=MARKUP, holder=MARKUP)
     records = Records((Logged(1, *[MARKUP] * 4),), Roll(1, MARKUP, MARKUP, (MARKUP,), stopped=MARKUP))
     fleet = fleet_of(hostile, *others, drains=[drain], records=records)
-    pages = await browse(fleet, *PAGES, f"/nodes?standing={MARKUP}", "/past", f"/servers/{B}/forget")
-    assert [page.status_code for page in pages] == [200] * 9
+    pages = await browse(
+        fleet, *PAGES, f"/nodes?standing={MARKUP}", "/past", "/totals", f"/servers/{B}/forget"
+    )
+    assert [page.status_code for page in pages] == [200] * 10
     assert not any("<script>alert" in page.text for page in pages)
     assert all("&lt;script&gt;alert" in page.text for page in pages[:3])
 
@@ -71,6 +82,22 @@ async def test_a_fleet_that_cannot_be_read_is_never_shown_as_empty_or_confirmed(
     assert "<title>Fleet UNKNOWN" in page.text and "as of <time>00:00:00" in page.text
     assert "out of date: cannot reach" in page.text and "safe to restart" not in page.text
     assert [page.status_code for page in await browse(fleet_of(), *PAGES)] == [200, 200, 404, 200, 200, 200]
+
+
+@pytest_twisted.ensureDeferred
+async def test_reports_from_before_a_loss_of_contact_do_not_make_the_fleet_ok(browse):
+    old = [replace(node(name), written=50) for name in "ab"]
+    (page,) = await browse(fleet_of(*old, now=100, contact_lost=60), "/")
+    assert "<title>Fleet UNKNOWN" in page.text and "2 nodes must report again" in page.text
+    (page,) = await browse(fleet_of(*(replace(n, written=99) for n in old), now=100, contact_lost=60), "/")
+    assert "Every server is good" in page.text
+
+
+@pytest_twisted.ensureDeferred
+async def test_the_servers_shares_add_up_to_the_nodes(browse):
+    nodes = [node(f"n{n}", good(A, 1), good(B, 1), good(C)) for n in range(5)]
+    (page,) = await browse(fleet_of(*nodes), "/")
+    assert re.findall(r"<span><strong>([\d.]+) nodes?</strong>", page.text) == ["2.5", "2.5", "0"]
 
 
 @pytest_twisted.ensureDeferred
@@ -119,7 +146,7 @@ async def test_reading_needs_the_login(cleanup):
     cleanup.callback(site.stop)
     reader.fleet = lambda: fleet_of(node("n", good(A), zone="secret-zone"))
     client = cleanup.enter_context(httpx.Client(base_url=site.url, trust_env=False, timeout=30))
-    for path in (*PAGES, "/past"):
+    for path in (*PAGES, "/past", "/totals"):
         page = await deferToThread(client.get, path)
         assert page.status_code == 401 and "Log in" in page.text and "secret-zone" not in page.text
     await deferToThread(client.get, site.login_link())

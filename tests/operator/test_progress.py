@@ -50,7 +50,7 @@ STANDBY = ServerReport(A, "STANDBY", listed=False)
     ],
 )
 def test_a_nodes_standing(order, subject, standing, set_aside):
-    ((_, verdict),) = progress_of(fleet_of(subject), order, until_good=True).verdicts
+    ((_, verdict),) = progress_of(fleet_of(subject, now=10), order, until_good=True).verdicts
     assert (verdict.standing, verdict.set_aside) == (standing, set_aside)
 
 
@@ -123,7 +123,7 @@ def test_with_no_order_no_node_is_called_done():
 def tolerated_at(times, order, *nodes, tolerance):
     fleet = fleet_of(*nodes, drains=[order] * (order is DRAIN), stamp=5, tolerance=tolerance)
     confirmation = Confirmation(order, never_asked)
-    outlooks = [confirmation.look(fleet, waited) for waited in times]
+    outlooks = [confirmation.look(replace(fleet, now=0.01 + waited), waited) for waited in times]
     return [None if outlook.obstacles else [node.name for node in outlook.tolerated] for outlook in outlooks]
 
 
@@ -147,3 +147,9 @@ def test_nodes_that_no_wait_is_for_are_doubted_unless_they_said_that_they_let_go
     assert named(maybe_connected(fleet, DRAIN)) == (
         "asleep (not Ready); hung (ignored); far (not selected); old (no report)"
     )
+
+
+def test_a_node_is_not_silent_until_it_has_had_time_to_answer():
+    order = DrainOrder(parse_address(A), stamp=100_000)
+    fleets = [fleet_of(node("n"), drains=[order], stamp=order.stamp, now=now) for now in (101, 104)]
+    assert [progress_of(fleet, order).verdicts[0][1].standing for fleet in fleets] == ["working", "silent"]

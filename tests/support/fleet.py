@@ -13,6 +13,7 @@ from contextlib import closing
 import msgspec
 from msgspec import structs
 
+from lbservice.base.totals import DAY, USUAL_DAYS, ServerTally, Tally
 from lbservice.config.settings import DEFAULT_FLEET
 from lbservice.fleet.orders import Orders
 from lbservice.fleet.report import FORMAT, KEY, REPORTS, IncidentFacts, Report, ServerReport
@@ -67,6 +68,16 @@ def witness(name, now, *incidents, clock_ahead=0, zone="", **facts):
 
     past = tuple(IncidentFacts(tuple(map(by_its_clock, outages)), **facts) for outages in incidents)
     return Node(name, True, zone, report(past=past, written=now + clock_ahead), written=now)
+
+
+def full_days(now, servers):
+    """As many days as a report holds, in each of which every server had outages and every kind of ending."""
+    today = int(now // DAY * DAY)
+    parts = tuple(ServerTally(server, (12345, 12, 3, 4, 1, 2), 2, 1, 123.456) for server in servers)
+    return tuple(
+        Tally(day, min(now - day, DAY), 2.345, 0.5, False, parts)
+        for day in range(today - USUAL_DAYS * DAY, today + 1, DAY)
+    )
 
 
 def fleet_of(*nodes, drains=(), stamp=0, **fields):

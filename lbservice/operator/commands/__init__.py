@@ -6,8 +6,20 @@ from lbservice.operator.commands.orders import drain, failback, forget, undrain
 from lbservice.operator.commands.overview import status
 from lbservice.operator.commands.past import history, incidents
 from lbservice.operator.commands.rolling import roll
+from lbservice.operator.commands.totals import totals
 
-__all__ = ["dashboard", "drain", "failback", "forget", "history", "incidents", "roll", "status", "undrain"]
+__all__ = [
+    "dashboard",
+    "drain",
+    "failback",
+    "forget",
+    "history",
+    "incidents",
+    "roll",
+    "status",
+    "totals",
+    "undrain",
+]
 
 
 def dashboard(arguments: Namespace) -> int:

@@ -10,8 +10,10 @@ from lbservice.base.address import Address, parse_address
 from lbservice.base.errors import Refused, blaming
 from lbservice.base.text import rfc3339
 from lbservice.config import values
+from lbservice.config.moment import moment
 from lbservice.operator.commands.access import followed_fleet, reading, require_reports
-from lbservice.operator.incidents import fleet_incidents, incident_document, witnesses
+from lbservice.operator.coverage import Coverage
+from lbservice.operator.incidents import fleet_incidents, incident_document
 from lbservice.operator.nodes import names
 from lbservice.operator.progress import Standing, progress_of
 from lbservice.operator.records import KINDS
@@ -21,21 +23,20 @@ from lbservice.terminal.output import finish, note, say, table
 T = TypeVar("T")
 
 
+def _period(arguments: Namespace) -> tuple[float, float]:
+    with blaming("--since"):
+        since = moment(arguments.since) if arguments.since else -math.inf
+    with blaming("--until"):
+        return since, moment(arguments.until) if arguments.until else math.inf
+
+
 def _page(
     arguments: Namespace, newest_first: Iterable[T], times: Callable[[T], tuple[float, float]]
 ) -> tuple[list[T], int | None]:
     """Those that the flags choose, and the id to go on from. An id is a beginning in milliseconds."""
-    since, until, before = -math.inf, math.inf, math.inf
-    if arguments.since or arguments.until:
-        # Only now, since it loads the web server.
-        from lbservice.admin.requests import moment
-
-        with blaming("--since"):
-            since = moment(arguments.since) if arguments.since else since
-        with blaming("--until"):
-            until = moment(arguments.until) if arguments.until else until
+    since, until = _period(arguments)
     with blaming("--before"):
-        before = values.integer(0, 10**15)(arguments.before) if arguments.before else before
+        before = values.integer(0, 10**15)(arguments.before) if arguments.before else math.inf
     chosen = [
         item
         for item in newest_first
@@ -58,18 +59,29 @@ def incidents(arguments: Namespace) -> int:
     with reading(arguments) as reader:
         fleet = followed_fleet(reader)
     require_reports(fleet)
-    telling = {node.name for node in witnesses(fleet)}
-    if not telling:
+    coverage = Coverage(fleet)
+    if not coverage.reporting:
         raise Refused("no node reports its outages; that takes fleet = true")
-    current = {node.name for node in progress_of(fleet).nodes(Standing.DONE)}
-    if unheard := [node for node in fleet.nodes if node.name not in telling & current]:
+    answering = {node.name for node in progress_of(fleet).nodes(Standing.DONE)}
+    if silent := [node for node in fleet.nodes if node.name not in answering]:
         note(
-            f"warning: this may lack what these saw, since they are silent or do not report: {names(unheard)}"
+            f"warning: this may lack what these saw, since they are silent or do not report: {names(silent)}"
         )
-    found, older = _page(arguments, fleet_incidents(fleet), lambda incident: (incident.began, incident.ended))
+    # An outage that every node has left out is not listed at all, so only this can tell of it.
+    partial = [node for node in coverage.leaving_out(*_period(arguments)) if node.name in answering]
+    complete_since = rfc3339(coverage.complete_since)
+    if partial:
+        note(f"warning: before {complete_since[:19]}Z, this may lack what these saw: {names(partial)}")
+    everything = fleet_incidents(fleet, coverage)
+    found, older = _page(arguments, everything, lambda incident: (incident.began, incident.ended))
     if arguments.json:
-        answer = {"incidents": list(map(incident_document, found)), "next": older}
-        return finish(arguments, answer | {"unheard": [node.name for node in unheard]}, "")
+        answer = {
+            "incidents": list(map(incident_document, found)),
+            "next": older,
+            "unheard": sorted(node.name for node in (*silent, *partial)),
+            "complete_since": complete_since,
+        }
+        return finish(arguments, answer, "")
     for incident in found:
         date = f"{rfc3339(incident.began)[:10]} (UTC)"
         for number, sentence in enumerate(incident.sentences):

@@ -42,9 +42,9 @@ class Result:
         seen = [s for node, _ in fleet.reporting for s in sightings(node) if s.began >= self.began]
         outages, incidents = [s.outage for s in seen], [s.incident for s in seen if s.incident]
         self.clients = {
-            "closed": sum(outage.closed for outage in outages),
-            "lost": sum(outage.lost for outage in outages),
-            "rescued": sum(outage.rescued for outage in outages),
+            "closed": sum(outage.closed for outage in outages) + sum(i.other_closed for i in incidents),
+            "lost": sum(outage.lost for outage in outages) + sum(i.other_lost for i in incidents),
+            "rescued": sum(outage.rescued for outage in outages) + sum(i.other_rescued for i in incidents),
             "refused": sum(incident.refused for incident in incidents),
             "gave_up": sum(incident.gave_up for incident in incidents),
             "cut_off": max((incident.cut_off for incident in incidents), default=0),
