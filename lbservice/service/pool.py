@@ -100,8 +100,12 @@ class Pool:
         self._tls_servers = TlsServers(
             lambda: self.registry.rows, partial(resources.store.save_soon, name, "tls servers")
         )
-        if handover is not None:
-            self._tls_servers.restore(map(parse_address, resources.store.saved(name, "tls servers") or ()))
+        if tls_servers := resources.store.saved(name, "tls servers"):
+            if handover is None:
+                # The servers may have turned to plaintext since, and every client is about to connect anew.
+                resources.store.save_soon(name, "tls servers", [])
+            else:
+                self._tls_servers.restore(map(parse_address, tls_servers))
         self._rules = RulesKeeper(reactor, self.registry, resources.lookups)
         self._names = Names(reactor, self.registry, resources.resolver, self._dialer.is_direct)
         self._known = KnownAddresses(

@@ -1,5 +1,6 @@
 """A TLS server hangs, behind a pool that was given only its servers: no CA, and no type of check."""
 
+import ssl
 import time
 
 import pytest
@@ -8,11 +9,16 @@ from tests.support.servers import Client, ask_once
 from tests.support.waiting import wait_for
 
 
-@pytest.mark.parametrize("wants_certificate", [False, True], ids=["TLS", "mutual TLS"])
+# TLS 1.2 refuses a client that has no certificate during the handshake, and TLS 1.3 only after it.
+@pytest.mark.parametrize(
+    ("wants_certificate", "version"), [(False, "TLSv1_3"), (True, "TLSv1_3"), (True, "TLSv1_2")]
+)
 def test_clients_of_a_hung_server_are_freed_and_no_other_is_disturbed(
-    wants_certificate, make_server, make_service, pki, cleanup
+    wants_certificate, version, make_server, make_service, pki, cleanup
 ):
-    servers = {name: make_server(name, tls=pki.serving(wants_client=wants_certificate)) for name in "ab"}
+    serving = pki.serving(wants_client=wants_certificate)
+    serving.maximum_version = ssl.TLSVersion[version]
+    servers = {name: make_server(name, tls=serving) for name in "ab"}
     trust = pki.trusting()
     trust.load_cert_chain(pki.issue("client"))
     service = make_service()

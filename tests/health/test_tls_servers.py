@@ -63,6 +63,15 @@ def test_it_is_learnt_with_races_off_and_kept_through_a_handover(make_server, ba
     service.wait(lambda: client.is_closed)
 
 
+def test_it_is_forgotten_at_a_restart(make_server, balance, hold):
+    server = make_server()
+    service = balance(server, check=QUICK)
+    hold(service)
+    service.wait(lambda: "handshake" in last_check(service, server))
+    service.restart().take_over()
+    assert service.pool()["check"] == "tcp"
+
+
 def test_a_tcp_check_that_was_asked_for_stays_one(make_server, balance, hold):
     server = make_server()
     service = balance(server, check={"type": "tcp", **QUICK})
