@@ -59,10 +59,14 @@ def measure_fault(pairs, callers, fault):
             if fault == "loses power":
                 mend.enter_context(pairs.plane.lan.unplugged(*pairs.first_servers))
             freed = [threads.submit(seconds_until_reset, connections) for connections in silent]
-            rounds = []
-            for _ in range(CALLS):
-                rounds.append([threads.submit(kubectl_in, caller, CALL_LIMIT) for caller in callers])
-                time.sleep(CALL_EVERY)
+
+            def call_in_turn(caller):
+                # Calls that began at the same moment would starve each other of processor time.
+                call = threads.submit(kubectl_in, caller, CALL_LIMIT)
+                time.sleep(CALL_EVERY / len(callers))
+                return call
+
+            rounds = [list(map(call_in_turn, callers)) for _ in range(CALLS)]
             failed = [sum(bool(call.exception()) for call in calls) for calls in zip(*rounds, strict=True)]
             return failed, [controller.renews(1) for controller in controllers], [f.result() for f in freed]
 

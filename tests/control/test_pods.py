@@ -11,6 +11,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ from tests.support.namespace import private_network
 from tests.support.pod_pairs import AUDITED, Controller, Pairs, only_to_first_server
 from tests.support.pods import KUBE_PROXY, US, Pod, ask, is_reset, side_by_side
 from tests.support.servers import Repeating
+from tests.support.service import command
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.cluster
@@ -249,6 +251,30 @@ def test_pods_are_covered_though_another_program_has_written_newer_sets(pairs):
         assert not node.lbservice.pool()["warnings"]
     finally:
         node.run(NEW_NFT, "delete table inet newer")
+
+
+def test_no_call_fails_and_no_lease_is_lost_through_a_roll(pairs, cleanup, tmp_path):
+    """The nodes without lbservice meet the same restarts, with no drain."""
+    plane, (alone, ours) = pairs.plane, pairs.plain
+    controller, restarted = Controller(plane, ours, cleanup), []
+
+    def restart_when_asked():
+        for server in plane.servers:
+            if (asked := tmp_path / server.address.host).exists():
+                server.stop(signal.SIGTERM)
+                restarted.append(server.start())
+                asked.unlink()
+
+    step = "touch $LBSERVICE_HOST; while [ -e $LBSERVICE_HOST ]; do sleep 0.1; done"
+    config = plane.cluster.kubeconfig("operator.conf", plane.servers[0], plane.cluster.admin)
+    with ExitStack() as stack:
+        stack.enter_context(Repeating(restart_when_asked))
+        calls = [stack.enter_context(Repeating(partial(node.routed.way, 20), 0.2)) for node in (alone, ours)]
+        flags = ["--fleet", "--kubeconfig", config, "--timeout=1s", "--soak=3s", "--exec", step]
+        done = command(tmp_path, "roll", *flags, timeout=280)
+    assert (done.returncode, restarted) == (0, plane.servers), done.stdout + done.stderr
+    assert calls[1].results and calls[1].errors == [], f"without lbservice, {len(calls[0].errors)} failed"
+    assert controller.renews(2)
 
 
 def test_doctor_follows_the_whole_path(pairs):
