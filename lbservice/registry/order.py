@@ -227,6 +227,9 @@ class LeastLoaded:
         for server in sorted(servers, key=lambda server: (server.last_turn, server.tiebreak)):
             self._file(server)
         self._lowest = min(self._by_load, default=0)
+        # How many clients have been offered to these servers, and how many had been when each got its last.
+        self._offers = pool.next_serial
+        self._offers_at_turn = {server: server.last_serial + 1 for server in self._load}
         self._keeping_clients = {server for server in self._load if not server.drops_clients}
 
     def first(self) -> Server:
@@ -244,9 +247,9 @@ class LeastLoaded:
         So after each client it waits until the others could have had one each. If all the servers end their
         connections that soon, it is the nature of the traffic, and none waits.
         """
-        if not (server.drops_clients and self._keeping_clients):
+        if not (server.drops_clients and self._keeping_clients and server in self._load):
             return False
-        return server.dials > 0 or self._pool.next_serial - server.last_serial < len(self._load)
+        return self._offers - self._offers_at_turn[server] < len(self._load) - 1
 
     def follow_drops(self, server: Server) -> None:
         if server.drops_clients:
@@ -263,7 +266,11 @@ class LeastLoaded:
         if not self._by_load[old]:
             del self._by_load[old]
         server.last_turn = self._pool.turn = self._pool.turn + 1
-        self._lowest = min(self._lowest, self._file(server))
+        load = self._file(server)
+        if load > old:
+            self._offers = self._offers_at_turn[server] = self._offers + 1
+        elif load < self._lowest:
+            self._lowest = load
 
     def _file(self, server: Server) -> int:
         load = self._load[server] = server.connections + server.dials
