@@ -6,10 +6,15 @@ believes. Its times leave out the balancer's stalls, in which nothing can be exp
 
 from collections import defaultdict
 
+from lbservice.base.address import ResolvedAddress
 from lbservice.proxy.table import OPENING
-from lbservice.registry import Kind, Reason
-from tests.support.world import ADDRESSES, HELLO, Mode, World
+from lbservice.registry import FAILED, Kind, Reason
+from tests.support.diagram import TRANSITIONS
+from tests.support.world import ADDRESSES, HELLO, E, Mode, World
 
+# E is a name. It is dialled by name until it is resolved to some of these, each of which fails on its own.
+IPS = ["192.0.2.1", "192.0.2.2"]
+HOSTS = [*ADDRESSES, *(ResolvedAddress(E, ip) for ip in IPS)]
 WORKING = {Mode.UP, Mode.SLOW_TO_ACCEPT, Mode.SLOW_HANDSHAKES}
 # These pass a check at least now and then, or late.
 MAY_PASS = WORKING | {
@@ -22,7 +27,15 @@ MAY_PASS = WORKING | {
     Mode.DROPS_CLIENTS,
     Mode.ONLY_SHAKES_HANDS,
 }
-# How long clients may stay on a server in each mode while another works: checks, a grace, and shares.
+# The documented figures, for a server that was sound until this fault, beside one that is sound.
+PROMISED = {**dict.fromkeys((Mode.HUNG, Mode.VANISHED, Mode.NO_SOURCE), 3.0), Mode.NOT_READY: 5.0}
+# A server is sound when it has simply been up for this long.
+SOUND_AFTER = 5.0
+# Clients leave the fallback after ``rise`` checks of a server that returns. Those are at most so far apart.
+LONGEST_INTERVAL = 1.11
+# The checks see it at once when a server returns from one of these.
+PLAINLY_DOWN = {Mode.DEAD, Mode.NOT_LISTENING, Mode.NOT_READY, Mode.SHUTTING_DOWN, Mode.HUNG, Mode.VANISHED}
+# How long clients may stay while another server works, whatever came before: checks, a grace, and shares.
 FREED_WITHIN = {
     **dict.fromkeys((Mode.HUNG, Mode.VANISHED, Mode.NO_SOURCE), 8.0),
     **dict.fromkeys((Mode.NOT_READY, Mode.UNAUTHORIZED), 12.0),
@@ -41,6 +54,10 @@ ANSWERED_WITHIN = 12.0
 FORGIVEN_WITHIN = 5.0
 
 
+def addresses_of(*names):
+    return {address for address in HOSTS if address.named in names}
+
+
 class AuditedWorld(World):
     capacity = 3
     # When the latest stall ended. No quiet moment could be seen during it.
@@ -57,6 +74,13 @@ class AuditedWorld(World):
             defaultdict(lambda: float("-inf")) for _ in range(4)
         )
         self._unwell_since, self._first_seen = {}, {}
+        # The mode that each server had before its present one, and for how long.
+        self._before = defaultdict(lambda: (Mode.UP, 0.0))
+        # When the checks were last held up or begun again, and when the list last changed.
+        self._interrupted_at = self._list_changed_at = float("-inf")
+        # What the history has said: whether the guard is on, and when each name last became suspect.
+        self._is_guarded, self._suspected_at = False, {}
+        self.ips, self.awaited = [], {}
         super().__init__(*args, **kwargs)
         self._audit_again()
 
@@ -70,7 +94,11 @@ class AuditedWorld(World):
 
     @property
     def may_be_set_aside(self):
-        return self.fleet | self.unforced.keys()
+        return addresses_of(*self.fleet, *self.unforced)
+
+    @property
+    def surely_drained(self):
+        return addresses_of(*self.drained)
 
     def expect(self, holds, complaint):
         # Recorded, since the code under test may catch what is raised inside it.
@@ -84,7 +112,7 @@ class AuditedWorld(World):
         self.disturb()
         self._stalled += seconds + 0.5
         self.clock.stall(seconds)
-        self.resumed_at = self.clock.now
+        self.resumed_at, self._interrupted_at = self.clock.now, self.time
 
     def changed(self, *addresses):
         self.disturb()
@@ -92,18 +120,42 @@ class AuditedWorld(World):
 
     def set_mode(self, mode, *addresses):
         self._note_modes()
-        self.changed(*(address for address in addresses if self.mode(address) is not mode))
+        changing = [address for address in addresses if self.mode(address) is not mode]
+        self._before.update({a: (self.mode(a), self.time - self._changed_at[a]) for a in changing})
+        self.changed(*changing)
         super().set_mode(mode, *addresses)
         self._note_modes()
 
-    def set_members(self, listed, default=None, kept=()):
-        self.listed, self.known = list(listed), {*listed, *kept, default} - {None}
-        self.changed(*ADDRESSES)
-        super().set_members(listed, default, kept)
+    def set_members(self, listed, default=None, kept=(), awaited=None):
+        self.members, self.awaited = (list(listed), default, kept), awaited or {}
+        self._list_changed_at = self.time
+        self.changed(*HOSTS)
+        self._note_addresses()
+        self.registry.set_members(*self.members, self.clock.now, "test", awaited=awaited)
+        self.registry.set_records(E, self.ips, self.clock.now)
+
+    def resolve(self, ips):
+        self.ips = ips
+        self.changed(*addresses_of(E))
+        self._note_addresses()
+        self.registry.set_records(E, ips, self.clock.now)
+
+    def _note_addresses(self):
+        """``listed`` and ``known`` hold what is dialled."""
+        (listed, default, kept), resolved = self.members, [ResolvedAddress(E, ip) for ip in self.ips]
+
+        def dialled(names):
+            return [address for name in names for address in (name == E and resolved) or [name]]
+
+        self.listed, self.known = dialled(listed), set(dialled([*listed, *kept, default])) - {None}
+
+    def replan(self, *args):
+        self._interrupted_at = self.time
+        super().replan(*args)
 
     def hand_over(self):
-        """What the checks knew is lost, and so they have their time again."""
-        self.changed(*ADDRESSES)
+        """The checks that were under way begin again, and so they have their time again."""
+        self.changed(*HOSTS)
         self._dialled.clear()
         # A race begins again, but a client that is not in one keeps the server that it was dialled to.
         for connection in self.factory.table.everyone:
@@ -112,7 +164,7 @@ class AuditedWorld(World):
         super().hand_over()
 
     def _note_modes(self):
-        for address in ADDRESSES:
+        for address in HOSTS:
             mode, now = self.mode(address), self.clock.now
             if mode in MAY_PASS:
                 self._passable_at[address] = now
@@ -125,7 +177,7 @@ class AuditedWorld(World):
 
     def working_for(self, seconds):
         """The listed, undrained servers that have really worked for that long."""
-        undrained = set(self.listed) - self.drained.keys() - self.may_be_set_aside
+        undrained = set(self.listed) - self.surely_drained - self.may_be_set_aside
         return {
             a for a in undrained if self.mode(a) in WORKING and self.time >= self._changed_at[a] + seconds
         }
@@ -135,12 +187,12 @@ class AuditedWorld(World):
     def on_placed(self, connection):
         server = connection.server
         self.expect(server in self.known, "a connection was given to a removed server")
-        self.expect(server not in self.drained, "a connection was given to a drained server")
+        self.expect(server.named not in self.drained, "a connection was given to a drained server")
         spared = server in self.may_be_set_aside and self.working_for(LEAVES_FALLBACK_WITHIN)
         self.expect(not spared, "a connection was given to a drained server, though another works")
 
     def on_refusal(self, cause):
-        untried = self.known - self.drained.keys() - self.may_be_set_aside - self._dialled_for_last
+        untried = self.known - self.surely_drained - self.may_be_set_aside - self._dialled_for_last
         if self.strict:
             untried &= self.working_for(LEAVES_FALLBACK_WITHIN)
         self.expect(not untried, f"promise 1: a client was refused, and {untried} was not tried")
@@ -150,11 +202,11 @@ class AuditedWorld(World):
 
     def _works_though_drained(self):
         """Those with a drain that was not forced, once every undrained server has long been dead."""
-        others = self.known - self.drained.keys() - self.unforced.keys()
+        others = self.known - self.surely_drained - addresses_of(*self.unforced)
         is_lasting = all(self.time > self._changed_at[a] + LEAVES_FALLBACK_WITHIN for a in self.known)
         if self.strict or not is_lasting or any(self.mode(a) is not Mode.DEAD for a in others):
             return set()
-        return {a for a in self.known & self.unforced.keys() if self.mode(a) in WORKING}
+        return {a for a in self.known & addresses_of(*self.unforced) if self.mode(a) in WORKING}
 
     def on_client_dial(self, connection, server):
         self._dialled[connection.sock].add(server)
@@ -164,18 +216,39 @@ class AuditedWorld(World):
 
     def on_event(self, event):
         super().on_event(event)
-        if event.kind is Kind.SUSPECT:
+        if event.kind is Kind.TRANSITION:
+            self._audit_transition(event)
+        elif event.kind in (Kind.STAMPEDE, Kind.STEADY):
+            self._is_guarded = event.kind is Kind.STAMPEDE
+        elif event.kind is Kind.SUSPECT:
             self._note_modes()
-            was_odd = self.time <= self._odd_at[event.server] + FORGIVEN_WITHIN
-            self.expect(was_odd, f"a sound server became suspect: {event.reason}")
-        if event.kind is not Kind.CLOSED or event.reason != Reason.FAILURE:
-            return
+            self._suspected_at[event.server] = self.time
+            odd_at = max(self._odd_at[address] for address in addresses_of(event.server))
+            self.expect(
+                self.time <= odd_at + FORGIVEN_WITHIN, f"a sound server became suspect: {event.reason}"
+            )
+        elif event.kind is Kind.CLOSED and event.reason == Reason.FAILURE:
+            self._audit_cut(event.server)
+
+    def _audit_transition(self, event):
+        # A name shows the best of its addresses, and so may jump.
+        if event.server != E:
+            is_drawn = any(event.previous in sources and event.state is to for sources, to, _ in TRANSITIONS)
+            self.expect(is_drawn, f"the diagram has no move from {event.previous.name} to {event.state.name}")
+            if event.state is FAILED:
+                self._suspected_at.pop(event.server, None)
+
+    def _audit_cut(self, name):
         self._note_modes()
-        unwell = self.time <= self._unwell_at[event.server] + FORGIVEN_WITHIN
+        unwell = [a for a in addresses_of(name) if self.time <= self._unwell_at[a] + FORGIVEN_WITHIN]
         self.expect(unwell, "connections were cut from a server that was well")
         if unwell and not self.strict:
-            since = self._unwell_since[event.server]
-            refuges = [a for a in self.known - {event.server} if self._passable_at[a] > since]
+            refuges = [
+                other
+                for server in unwell
+                for other in self.known - {server}
+                if self._passable_at[other] > self._unwell_since[server]
+            ]
             self.expect(refuges, "promise 1: connections were cut, with nowhere better to go")
 
     # Twice a second
@@ -200,15 +273,38 @@ class AuditedWorld(World):
         if unchanged > limit:
             better = self.working_for(limit)
             self.expect(not better, f"promise 2: a client is on {server}, {mode}, though {better} works")
-        due = max(self.unforced.get(server, float("inf")), self.resumed_at)
+        if unchanged > PROMISED.get(mode, float("inf")):
+            self._audit_promised_time(server, mode)
+        due = max(self.unforced.get(server.named, float("inf")), self.resumed_at)
         if self.clock.now > due + QUIET_WAIT and age > QUIET_WAIT:
             better = self.working_for(LEAVES_FALLBACK_WITHIN + QUIET_WAIT)
             self.expect(not better, f"a client is on the drained {server}, though {better} works")
-        leaves_within = LEAVES_FALLBACK_WITHIN + (QUIET_WAIT if self.is_busy else 0)
-        if server not in self.listed and unchanged > leaves_within:
-            better = self.working_for(leaves_within)
-            better = {a for a in better if self.time > self._odd_at[a] + SUSPECT_FOR}
-            self.expect(not better, f"promise 2: a client is on the unlisted {server}, though {better} works")
+        if server.named not in self.members[0]:
+            self._audit_fallback(server, age)
+
+    def _audit_promised_time(self, server, mode):
+        (earlier, lasted), began = self._before[server], self._changed_at[server]
+        was_sound = (
+            earlier is Mode.UP and lasted >= SOUND_AFTER and self._interrupted_at < began - SOUND_AFTER
+        )
+        if was_sound and not (self._is_guarded and mode is Mode.NOT_READY):
+            sound = {a for a in self.working_for(self.time - began + SOUND_AFTER) if self.mode(a) is Mode.UP}
+            self.expect(not sound, f"too slow: a client is on {server}, {mode}, after {PROMISED[mode]} s")
+
+    def _audit_fallback(self, server, age):
+        rules, lateness = self.registry.rules, QUIET_WAIT if self.is_busy else 0
+        # Connections from its time in the list are kept for the drain timeout.
+        calm_for = self.time - max(self._list_changed_at + rules.drain_timeout, self._interrupted_at)
+        for other in self.working_for(rules.rise * LONGEST_INTERVAL + lateness):
+            has_plainly_returned = self.mode(other) is Mode.UP and self._before[other][0] in PLAINLY_DOWN
+            limit = (
+                rules.rise * LONGEST_INTERVAL if has_plainly_returned else LEAVES_FALLBACK_WITHIN
+            ) + lateness
+            trusted_for = self.time - self._suspected_at.get(other.named, float("-inf")) - SUSPECT_FOR
+            self.expect(
+                min(age, calm_for, trusted_for, self.time - self._changed_at[other]) <= limit,
+                f"promise 2: a client is on the unlisted {server}, {limit:.1f} s after {other} returned",
+            )
 
     def stop(self):
         self._next_audit.cancel()

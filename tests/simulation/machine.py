@@ -4,20 +4,22 @@ from contextlib import suppress
 from dataclasses import replace
 
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from lbservice.base.errors import NotFound, Refused
 from lbservice.proxy.table import RELAYING
-from lbservice.registry import ACTIVE, Policy, Reason, Rules
-from tests.simulation.auditor import QUIET_WAIT, WORKING
+from lbservice.registry import ACTIVE, Kind, Policy, Reason, Rules, Status
+from tests.simulation.auditor import HOSTS, IPS, QUIET_WAIT, WORKING, addresses_of
 from tests.simulation.words import WordAuditedWorld
-from tests.support.world import ADDRESSES, HELLO, NONSENSE, ONE_BYTE, PLAINTEXT, A, B, FakeClient, Mode
+from tests.support.world import ADDRESSES, HELLO, NONSENSE, ONE_BYTE, PLAINTEXT, A, B, E, FakeClient, Mode
 
 LONGEST_DRAIN = 4.0
 SETTLES_WITHIN = 25.0
 STAYS_QUIET_FOR = 12.0
 CHECKS_CATCH_UP_WITHIN = 16.0
 MOST_CLIENTS = 6
+# By then, earlier failures no longer count towards a grace or a stampede.
+TROUBLE_IS_FORGOTTEN_AFTER = 38.0
 # With a server in one of these, connections may rightly be closed long after the last change.
 UNSTEADY = {
     Mode.CAPACITY,
@@ -31,6 +33,8 @@ QUICKLY_SEEN = [Mode.NOT_LISTENING, Mode.SHUTTING_DOWN, Mode.NOT_READY, Mode.OVE
 
 address = st.sampled_from(ADDRESSES)
 some = st.integers(0, 31).map(lambda bits: [a for n, a in enumerate(ADDRESSES) if bits >> n & 1])
+host = st.sampled_from(HOSTS)
+seldom = st.sampled_from([False, False, False, True])
 delay = st.sampled_from([0.0, 1.0, LONGEST_DRAIN])
 _VARIANTS = [
     {},
@@ -52,6 +56,8 @@ class Machine(RuleBasedStateMachine):
     steps = 0
     world = None
     make_world = WordAuditedWorld
+    # Whether names are resolved, and dropped servers awaited.
+    has_discovery = True
 
     @initialize(
         listed=some,
@@ -74,7 +80,7 @@ class Machine(RuleBasedStateMachine):
     def time_passes(self, seconds):
         self.world.run(seconds)
 
-    @rule(server=address, mode=st.sampled_from(Mode), then=st.sampled_from([0.0, 0.6, 3.0]))
+    @rule(server=host, mode=st.sampled_from(Mode), then=st.sampled_from([0.0, 0.6, 3.0]))
     def one_server_changes(self, server, mode, then):
         self.world.set_mode(mode, server)
         self.world.run(then)
@@ -86,7 +92,32 @@ class Machine(RuleBasedStateMachine):
 
     @rule(servers=some, mode=st.just(Mode.UP) | st.sampled_from(Mode))
     def servers_change_together(self, servers, mode):
-        self.world.set_mode(mode, *servers)
+        self.world.set_mode(mode, *(a for a in HOSTS if a.named in servers))
+
+    @rule(
+        mode=st.sampled_from([Mode.HUNG, Mode.VANISHED, Mode.NOT_READY]),
+        seconds=st.sampled_from([3.0, 14.0]),
+        early=some,
+        apart=st.sampled_from([0.3, 2.6]),
+        after_a_calm=seldom,
+    )
+    def all_servers_stall(self, mode, seconds, early, apart, after_a_calm):
+        """The early ones notice first that etcd stalls, and the others are the first to recover."""
+        world = self.world
+        if after_a_calm:
+            world.set_mode(Mode.UP, *HOSTS)
+            world.run(TROUBLE_IS_FORGOTTEN_AFTER)
+            self.every_closing_is_on_record()
+        if mode is Mode.NOT_READY:
+            world.set_mode(mode, *(a for a in HOSTS if a.named in early))
+            world.run(apart)
+        world.set_mode(mode, *HOSTS)
+        world.run(seconds).set_mode(Mode.UP, *(a for a in HOSTS if a.named not in early))
+        world.run(apart).set_mode(Mode.UP, *HOSTS)
+        if after_a_calm and not world.strict:
+            moved = [closing for closing in world.run(4).closings if closing[1] == Reason.FAILURE]
+            assert not moved, f"a common stall moved clients: {moved}"
+            assert not world.said(Kind.STAMPEDE), "a common stall was taken for a stampede"
 
     @rule(says=st.sampled_from([PLAINTEXT, HELLO]))
     def a_client_comes_or_goes(self, says):
@@ -115,6 +146,18 @@ class Machine(RuleBasedStateMachine):
     def the_list_changes(self, listed, default, kept):
         self.world.set_members(listed, default, kept[:2])
 
+    @precondition(lambda self: self.has_discovery)
+    @rule(ips=st.sampled_from([[], IPS[:1], IPS[1:], IPS]))
+    def a_name_is_resolved(self, ips):
+        self.world.resolve(ips)
+
+    @precondition(lambda self: self.has_discovery)
+    @rule(server=address, is_missing=st.booleans())
+    def discovery_drops_a_server_and_awaits_it(self, server, is_missing):
+        listed, default, kept = self.world.members
+        awaited = self.world.awaited | {server: is_missing}
+        self.world.set_members([other for other in listed if other != server], default, kept, awaited)
+
     @rule(server=address, timeout=delay, spread=st.booleans(), force=st.booleans())
     def drain(self, server, timeout, spread, force):
         with suppress(Refused, NotFound):
@@ -135,13 +178,13 @@ class Machine(RuleBasedStateMachine):
     def undrain(self, servers):
         for server in servers:
             if self.world.drained.pop(server, None) or self.world.unforced.pop(server, None):
-                self.world.changed(server)
+                self.world.changed(*addresses_of(server))
             self.world.registry.undrain(server, self.world.clock.now, "test")
 
     @rule(servers=some, timeout=delay)
     def the_fleet_drains(self, servers, timeout):
         world = self.world
-        world.changed(*world.fleet)
+        world.changed(*addresses_of(*world.fleet))
         world.fleet = set(servers[::2])
         drain = world.new_drain(timeout, timeout, fleet=True, phase=0.3)
         world.registry.set_fleet_drains(dict.fromkeys(servers[::2], drain), world.clock.now)
@@ -170,13 +213,18 @@ class Machine(RuleBasedStateMachine):
         listed=some,
         seconds=delay,
         first=st.sampled_from([None, *QUICKLY_SEEN]),
-        counts_closings=st.booleans(),
+        counts_closings=seldom,
     )
     def an_operator_previews_an_order(self, order, server, listed, seconds, first, counts_closings):
         world = self.world
         if counts_closings and not self._become_predictable(first, listed):
             return
         default, drain = world.registry.default, world.new_drain(seconds, seconds / 2)
+
+        def change_the_list(registry, now):
+            registry.set_members(listed, default, (), now, "")
+            registry.set_records(E, world.ips, now)
+
         change, carry_out = {
             "drain": (
                 lambda registry, now: registry.drain(server, registry.plan_drain(server, drain, True), now),
@@ -191,7 +239,7 @@ class Machine(RuleBasedStateMachine):
                 lambda: world.registry.failback(server, seconds, world.clock.now, "test"),
             ),
             "list": (
-                lambda registry, now: registry.set_members(listed, default, (), now, ""),
+                change_the_list,
                 lambda: world.set_members(listed, default),
             ),
         }[order]
@@ -205,7 +253,8 @@ class Machine(RuleBasedStateMachine):
         """As a preview takes it: checks go on as they last did, a new server's pass, and no client comes."""
         world = self.world
         world.set_mode(
-            Mode.UP, *(a for a in ADDRESSES if world.mode(a) in UNSTEADY or a in set(joining) - world.known)
+            Mode.UP,
+            *(a for a in HOSTS if world.mode(a) in UNSTEADY or a in addresses_of(*joining) - world.known),
         )
         while self.odd_clients:
             self.odd_clients.pop().leave()
@@ -235,7 +284,11 @@ class Machine(RuleBasedStateMachine):
         for server, deadline in world.drained.items():
             if world.is_busy:
                 deadline = max(deadline, world.resumed_at) + QUIET_WAIT
-            assert deadline > world.clock.now or not world.load(server), "a drain missed its deadline"
+            is_empty = not any(map(world.load, addresses_of(server)))
+            assert deadline > world.clock.now or is_empty, "a drain missed its deadline"
+        assert world.awaited.keys() <= registry.rows.keys(), "a server that is awaited is no longer checked"
+        if any(world.awaited.values()) and world.listed:
+            assert registry.status is not Status.OK, "the pool is said to be ok while a server is missing"
         self.every_closing_is_on_record()
 
     def every_closing_is_on_record(self):
@@ -251,8 +304,8 @@ class Machine(RuleBasedStateMachine):
     def clients_settle(self):
         world = self.world.run(SETTLES_WITHIN)
         self.always()
-        if UNSTEADY.isdisjoint(map(world.mode, ADDRESSES)):
-            usable = {a for a in world.listed if world.mode(a) in WORKING} - world.drained.keys()
+        if UNSTEADY.isdisjoint(map(world.mode, HOSTS)):
+            usable = {a for a in world.listed if world.mode(a) in WORKING} - world.surely_drained
             if usable - world.may_be_set_aside:
                 # A client that was moved a moment ago, for preference, takes this long to come back.
                 astray = self.clients_astray()
@@ -273,7 +326,7 @@ class Machine(RuleBasedStateMachine):
         try:
             if not world.broken:
                 self.clients_settle()
-                world.set_mode(Mode.UP, *ADDRESSES)
+                world.set_mode(Mode.UP, *HOSTS)
                 self.clients_settle()
         finally:
             self.stop()

@@ -1,11 +1,12 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import Phase, settings
-from hypothesis.stateful import run_state_machine_as_test
+from hypothesis import Phase, seed, settings
+from hypothesis.stateful import invariant, run_state_machine_as_test
 
 from lbservice.proxy.handshake_race import HandshakeRace
-from lbservice.registry import FAILED, Criterion, Registry, closing, observe, order, rehearsal
+from lbservice.registry import FAILED, Criterion, Registry, Rules, closing, observe, order, rehearsal
+from lbservice.registry.pace import Pace
 from lbservice.reporting import explain, previews
 from tests.simulation.auditor import AuditedWorld
 from tests.simulation.ledger import RecordedWorld
@@ -19,6 +20,7 @@ class MachineWithOutages(Machine):
     """Keeping the history makes each step much slower."""
 
     make_world = RecordedWorld
+    has_discovery = False
 
     def stop(self):
         self.world.end_run()
@@ -36,6 +38,42 @@ def simulate(examples, machine=Machine):
 
 def test_the_promises_hold():
     simulate(80, MachineWithOutages)
+
+
+def test_they_hold_with_names_and_missing_servers():
+    simulate(40)
+
+
+def events_with_a_handover_at_every_step(keeps_its_state):
+    """Either way, the checks and the races that are under way begin again, as they do in a new process."""
+    events = []
+
+    class Restless(Machine):
+        def every_closing_is_on_record(self):
+            events.extend(self.world.events)
+            super().every_closing_is_on_record()
+
+        @invariant()
+        def hands_over(self):
+            if keeps_its_state:
+                self.world.registry.__init__ = self.world.registry.take_over = lambda *_: None
+            self.world.hand_over()
+
+    simulate(20, seed(1)(lambda: Restless()))
+    return events
+
+
+def test_a_handover_at_any_step_changes_no_later_event(monkeypatch):
+    def forgetful(registry, *arguments):
+        take_over(registry, *arguments)
+        for server in registry.servers.values():
+            server.setbacks.falls = ()
+
+    expected, take_over = events_with_a_handover_at_every_step(keeps_its_state=True), Registry.take_over
+    assert len(expected) > 500
+    assert events_with_a_handover_at_every_step(keeps_its_state=False) == expected
+    monkeypatch.setattr(Registry, "take_over", forgetful)
+    assert events_with_a_handover_at_every_step(keeps_its_state=False) != expected
 
 
 def test_a_server_that_rejoins_while_it_is_failed_has_an_outage():
@@ -67,7 +105,7 @@ def test_it_catches_checks_that_make_a_server_undialable(monkeypatch):
 
 def audit(listed, before, after, says=PLAINTEXT):
     """The auditor's complaints about one scripted run. Chance takes too long to find these."""
-    world = AuditedWorld(listed, D)
+    world = AuditedWorld(listed, D, Rules(drain_timeout=4))
     before(world.run(3))
     world.add_clients(says=says)
     after(world.run(0.1))
@@ -83,6 +121,41 @@ def test_it_catches_clients_stuck_on_the_default(monkeypatch):
     assert not audit(*run)
     monkeypatch.setattr(closing, "_for_automatic_failback", lambda server, now: ())
     assert "promise 2: a client is on the unlisted" in audit(*run)
+
+
+@pytest.mark.parametrize(
+    ("mode", "slower"), [(Mode.HUNG, {"recent_byte": 7}), (Mode.NOT_READY, {"stall_spread": 6})]
+)
+def test_it_catches_a_failover_of_seven_seconds(mode, slower):
+    def complaints(rules):
+        world = AuditedWorld([A, B], None, rules).run(10)
+        world.set_mode(mode, world.add_clients()[0].server)
+        return " ".join(world.run(20).broken)
+
+    assert not complaints(Rules())
+    assert "too slow" in complaints(Rules(**slower))
+
+
+def test_it_catches_clients_that_leave_the_default_late(monkeypatch):
+    def complaints():
+        world = AuditedWorld([A], D, Rules(drain_timeout=4))
+        world.set_mode(Mode.DEAD, A)
+        world.run(5).add_clients()
+        world.run(10).set_mode(Mode.UP, A)
+        return " ".join(world.run(20).broken)
+
+    assert not complaints()
+    monkeypatch.setattr(Pace, "_intervals", lambda self, now: 3.0)
+    assert "promise 2: a client is on the unlisted" in complaints()
+
+
+def test_it_catches_clients_moved_by_a_common_stall(monkeypatch):
+    monkeypatch.setattr(closing, "_checks_against_a_stall", lambda *_: {})
+    machine = Machine()
+    machine.start([A, B], None, Rules(), 0, [PLAINTEXT], 1.5, False)
+    serving = machine.world.run(3).clients[0].server
+    with pytest.raises(AssertionError, match="a common stall moved clients"):
+        machine.all_servers_stall(Mode.NOT_READY, 14, [serving], 2.6, after_a_calm=True)
 
 
 def test_it_catches_a_local_error_that_never_counts(monkeypatch):
