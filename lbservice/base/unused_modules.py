@@ -20,6 +20,9 @@ _PLACEHOLDERS = (
     "hyperlink",
     "twisted.spread.pb",
     "twisted.web._template_util",
+    # Klein imports this to listen by itself, and cryptography the next to read SSH keys.
+    "twisted.internet.endpoints",
+    "cryptography.hazmat.primitives.serialization.ssh",
     # Werkzeug's web server and test client. Klein uses only its routing.
     "werkzeug.serving",
     "werkzeug.test",
