@@ -41,7 +41,7 @@ def run():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="only the faults whose names match this")
     parser.add_argument("--misleading", action="store_true", help="only those of misleading_faults.py")
-    parser.add_argument("--release", choices=COMMITS, help="run this one in place of today's code")
+    parser.add_argument("--release", choices=list(COMMITS)[-1:], help="run this one in place of today's code")
     parser.add_argument("--alone", action="store_true", help="without the peers")
     parser.add_argument("--at-once", type=int, default=6, help="how many plays share the machine")
     arguments = parser.parse_args()

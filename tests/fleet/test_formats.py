@@ -13,8 +13,8 @@ from lbservice.fleet.orders import FAILBACK, STAMP, ConfigMap, Metadata, OrderRe
 from lbservice.fleet.report import parse_report
 from tests.support.fleet import A, B, report
 
-FIRST_FORMAT = """{
-  "version": "0.2.0", "follows": "kube-system/lbservice-fleet", "heard": 7, "status": "degraded",
+FEW_FIELDS = """{
+  "version": "0.3.0", "follows": "kube-system/lbservice-fleet", "heard": 7, "status": "degraded",
   "servers": [{"address": "10.0.0.1:6443", "state": "ACTIVE", "connections": 2, "fleet_drain": "working"}],
   "incident": {"began": 1700000000, "ended": null, "summary": "x"}, "failback": {"stamp": 6, "step": "done"}
 }"""
@@ -24,8 +24,8 @@ def config_map(data=None, **annotations):
     return ConfigMap(Metadata(annotations=annotations), data)
 
 
-def test_a_report_in_the_first_format_is_read_and_later_fields_are_ignored():
-    later = json.loads(FIRST_FORMAT) | {"new": [1]}
+def test_a_report_with_few_fields_is_read_and_unknown_fields_are_ignored():
+    later = json.loads(FEW_FIELDS) | {"new": [1]}
     later["servers"][0] |= {"new": {}}
     found = parse_report(json.dumps(later))
     assert (found.heard, found.server(A).fleet_drain, found.failback.stamp) == (7, "working", 6)

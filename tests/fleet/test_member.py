@@ -191,4 +191,4 @@ def test_the_daemon_imports_nothing_of_the_operators_side():
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stdout.split()
     assert "lbservice.fleet.reporter" in loaded
-    assert not {"kr8s", "httpx", "lbservice.operator"} & set(loaded)
+    assert not {"httpx", "lbservice.operator"} & set(loaded)

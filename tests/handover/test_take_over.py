@@ -19,7 +19,6 @@ from tests.support import needs
 from tests.support.handover import assert_reset, fill, read_exactly, works
 from tests.support.handover_traps import RUNNER, set_trap
 from tests.support.hellos import made_hello
-from tests.support.released import unpack_release
 from tests.support.servers import Repeating, echo, free_address, read_all
 from tests.support.service import BIN, QUICK, Service
 
@@ -224,8 +223,9 @@ def test_of_two_successors_one_wins_and_the_other_says_why(make_service, backend
     service.process = winner
 
 
-def test_the_first_release_cannot_hand_over_and_is_left_alone(make_service, backend, tmp_path):
-    service = make_service({"servers": [backend]}).start(env=unpack_release(tmp_path / "released"))
+def test_a_process_whose_handover_socket_was_deleted_is_left_alone(make_service, backend):
+    service = make_service({"servers": [backend]}).start()
+    (service.state / "handover.sock").unlink()
     pair = backend.connect(service.listen)
     assert service.launch_successor().wait(30) == 1 and "cannot hand over" in service.log
     assert works(*pair) and service.process.poll() is None

@@ -169,10 +169,12 @@ def test_a_store_that_is_locked_at_the_start_is_obeyed_once_it_is_free(balance, 
     service.wait(lambda: service.request("GET", "/api/pools/api/incidents").status == 200)
 
 
-def test_the_first_release_and_this_one_take_turns_on_a_store(make_service, make_server, tmp_path):
+def test_the_first_releases_store_goes_on_and_then_survives_a_rollback_to_the_last(
+    make_service, make_server, tmp_path
+):
     a, b = make_server("a"), make_server("b")
-    released = unpack_release(tmp_path / "released")
-    service = make_service({"servers": [a, b, "127.0.0.1:1"]}).start(env=released).wait_good(a, b)
+    first = unpack_release(tmp_path / "first", "0.1.0")
+    service = make_service({"servers": [a, b, "127.0.0.1:1"]}).start(env=first).wait_good(a, b)
     service.wait_state("127.0.0.1:1", "FAILED")
     service.act(a, "drain", reason="old")
     service.stop()
@@ -184,7 +186,7 @@ def test_the_first_release_and_this_one_take_turns_on_a_store(make_service, make
     assert service.restart().server(b)["drain"]["forced"]
     service.stop()
 
-    service.start(env=released)
+    service.start(env=unpack_release(tmp_path / "last", "0.3.0"))
     assert [service.server(s)["drain"]["reason"] for s in (a, b)] == ["old", "new"]
     assert service.history(b, "drain") and service.request("GET", f"/pools/api/servers/{b}").status == 200
     assert not any("store" in warning for warning in service.pool()["warnings"])

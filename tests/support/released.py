@@ -12,7 +12,7 @@ from tests.support import needs
 COMMITS = {"0.1.0": "d7500c2", "0.2.0": "f8716e6", "0.3.0": "b748a95"}
 
 
-def unpack_release(folder, release="0.1.0"):
+def unpack_release(folder, release):
     """Returns the environment in which ``twistd`` and ``lbservice`` run that release."""
     commit = COMMITS[release]
     archive = subprocess.run([needs.program("git"), "archive", commit], cwd=needs.ROOT, capture_output=True)
