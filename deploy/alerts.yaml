@@ -110,7 +110,11 @@ groups:
           summary: "Only {{ $value }} of the nodes list {{ $labels.server }}."
           runbook_url: docs/on-call.md#a-node-has-a-warning
       - alert: LbserviceServerFlapping
-        expr: count by (job, name, server) (increase(lbservice_transitions_total{to="FAILED"}[15m]) > 4)
+        expr: |
+          count by (job, name, server) (
+            increase(lbservice_transitions_total{to="FAILED"}[15m]) > 4
+            unless on (job, instance, name, server) time() - lbservice_server_last_drill_timestamp_seconds < 16 * 60
+          )
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.server }} keeps failing and recovering, as seen from {{ $value }} nodes."

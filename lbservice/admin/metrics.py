@@ -1,7 +1,7 @@
 """Prometheus metrics, from a snapshot taken at each scrape. So a server's series end when it leaves."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, chain
 
@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from lbservice.base.clock import sleep
+from lbservice.base.endings import ConnectionEnding
 from lbservice.base.totals import Totals
 from lbservice.proxy.stats import DIAL_BUCKETS
 from lbservice.registry.states import State, Status
@@ -51,6 +52,8 @@ FAMILIES: dict[str, tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], l
     "checks": (_C, [*_SERVER, "result"], "Checks that counted."),
     "transitions": (_C, [*_SERVER, "to"], "Changes of state."),
     "closed_connections": (_C, [*_SERVER, "reason"], "Connections that lbservice closed."),
+    "ended_connections": (_C, [*_SERVER, "ending"], "Each connection, once, by how it ended."),
+    "server_last_drill_timestamp_seconds": (_G, _SERVER, "When this node last drilled the server."),
     "bytes": (_C, [*_SERVER, "direction"], "Bytes relayed."),
     "last_resort_dials": (_C, _POOL, "Dials to a server that is failing."),
     "refused_connections": (_C, [*_POOL, "reason"], "Clients that got no server."),
@@ -79,6 +82,10 @@ FAMILIES: dict[str, tuple[type[GaugeMetricFamily] | type[CounterMetricFamily], l
 Sample = tuple[str, list[str], float]
 
 
+def _by_name(endings: Mapping[ConnectionEnding, int]) -> dict[str, int]:
+    return {ending.value: count for ending, count in endings.items()}
+
+
 def _pool_samples(pool: PoolSnapshot, counters: PoolCounters) -> Iterator[Sample]:
     name = pool.name
     for server, counts in zip(pool.servers, counters.servers, strict=True):
@@ -98,16 +105,21 @@ def _pool_samples(pool: PoolSnapshot, counters: PoolCounters) -> Iterator[Sample
             yield "server_certificate_start_timestamp_seconds", labels, server.certificate_start
         if server.certificate_expiry is not None:
             yield "server_certificate_expiry_timestamp_seconds", labels, server.certificate_expiry
+        if server.address in counters.drills:
+            yield "server_last_drill_timestamp_seconds", labels, counters.drills[server.address]
         # The zeros are there so that an alert on a rate sees the first increase.
         for family, counted in (
             ("checks", {"pass": 0, "fail": 0, **counts.checks}),
             ("transitions", {"FAILED": 0, **counts.transitions}),
             ("closed_connections", {"failure": 0, **counts.closings}),
+            ("ended_connections", {"moved": 0, "lost": 0, "gave_up": 0, **_by_name(counts.endings)}),
             ("demotions", {"suspicion": 0, "hold-down": 0, **counts.demotions}),
             ("rescued_connections", {"handshake race": 0, **counts.rescues}),
             ("bytes", {"to_server": counts.bytes_to_server, "to_client": counts.bytes_to_client}),
         ):
             yield from ((family, [*labels, label], count) for label, count in counted.items())
+    for ending in ConnectionEnding:
+        yield "ended_connections", [name, "", ending.value], counters.endings.get(ending, 0)
     yield "stampede_guard", [name], pool.stampede_guard_until is not None
     yield "roll_stopped", [name], pool.roll is RollState.STOPPED
     if pool.pods:

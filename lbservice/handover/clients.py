@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from lbservice.base.address import Address
+from lbservice.base.endings import ConnectionEnding
 from lbservice.handover.records import (
     ExportedConnection,
     ExportedOpening,
@@ -14,6 +15,7 @@ from lbservice.handover.records import (
 )
 from lbservice.net.sockets import Socket, keep_alive
 from lbservice.proxy.connection import Connection
+from lbservice.proxy.endings import Closing, Undecided
 from lbservice.proxy.factory import ProxyFactory
 from lbservice.proxy.opening import Opening
 from lbservice.proxy.relay import EndState
@@ -57,11 +59,18 @@ def export_clients(factory: ProxyFactory, is_bridged: Callable[[Address], bool])
         for server, traffic in factory.traffic.items()
     ]
     racers = [
-        ExportedRacer(c.sock.fileno(), c.client[:2], c.unanswered_hello or b"")
+        ExportedRacer(c.sock.fileno(), c.client[:2], c.unanswered_hello or b"", c.gave_up)
         for c in factory.table.everyone
         if c.serial == NOT_PLACED
     ]
-    return ExportedProxy(traffic, racers, factory.context.limits.dead_peer_timeout)
+    endings = factory.context.endings
+    return ExportedProxy(
+        traffic,
+        racers,
+        factory.context.limits.dead_peer_timeout,
+        [(server, {e.value: n for e, n in counts.items()}) for server, counts in endings.counts().items()],
+        [(ServerKey.of(e.server), e.from_pod, e.at, e.connections) for e in endings.undecided],
+    )
 
 
 def _export_placed(connection: Connection) -> ExportedConnection:
@@ -71,16 +80,19 @@ def _export_placed(connection: Connection) -> ExportedConnection:
     if connection.phase is RELAYING:
         assert table.transferable is not None
         near, far = table.transferable.export(stream)
-        return ExportedConnection(*head, near, far, is_young)
+        return ExportedConnection(*head, near, far, is_young, gave_up=connection.gave_up)
     # One that is racing goes back to its opening: it keeps this server, and races the others again.
     state = stream.export() if isinstance(stream, Opening) else (connection.unanswered_hello or b"", False)
     client = EndState(connection.sock.fileno(), stream.bytes_from_client, stream.last_active)
     server = EndState(connection.server_sock.fileno(), 0, stream.last_active)
-    return ExportedConnection(*head, client, server, is_young, ExportedOpening(*state))
+    return ExportedConnection(*head, client, server, is_young, ExportedOpening(*state), connection.gave_up)
 
 
 def adopt_connections(factory: ProxyFactory, exported: ExportedProxy, take: Take) -> None:
     """The registry counts them already. No socket is touched, so the old process may still carry on."""
+    counts = factory.context.endings.counts()
+    for name, earlier in exported.endings:
+        counts[name].update({ending: earlier.get(ending, 0) for ending in ConnectionEnding})
     for part in exported.traffic:
         server = part.server.address
         traffic = factory.traffic[server] = Traffic()
@@ -88,7 +100,7 @@ def adopt_connections(factory: ProxyFactory, exported: ExportedProxy, take: Take
         traffic.from_server.bytes, traffic.from_server.last = part.from_server
         for record in part.connections:
             connection = factory.buildProtocol(record.peer)
-            connection.adopt(_socket(take(record.client.fd)), record.opened)
+            connection.adopt(_socket(take(record.client.fd)), record.opened, record.gave_up)
             connection.server, connection.serial, connection.opened = server, record.serial, record.opened
             connection.server_sock = _socket(take(record.server.fd))
             _resume(connection, record, traffic)
@@ -120,14 +132,16 @@ def take_charge_of_clients(factory: ProxyFactory, exported: ExportedProxy, take:
         connections = list(factory.connections_to(part.server.address))
         if part.is_bridged:
             for connection in connections:
-                connection.close_and_count("stop", "TLS to an https:// proxy cannot be handed over")
+                connection.close_and_count(Closing.for_stop("TLS to an https:// proxy cannot be handed over"))
         elif timeout != exported.dead_peer_timeout:
             for connection in connections:
                 keep_alive(connection.sock, timeout)
                 keep_alive(connection.server_sock, timeout)
+    for key, from_pod, at, count in exported.undecided:
+        factory.context.endings.await_verdict(Undecided(key.address, from_pod, at, count))
     for racer in exported.racers:
         connection = factory.buildProtocol(racer.peer)
-        connection.adopt(_socket(take(racer.fd)), factory.context.clock.seconds())
+        connection.adopt(_socket(take(racer.fd)), factory.context.clock.seconds(), racer.gave_up)
         connection.find_server(racer.hello)
 
 

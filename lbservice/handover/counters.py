@@ -26,7 +26,7 @@ def of_process(shared: ProcessResources) -> Places:
 def of_pool(pool: Pool) -> Places:
     context = pool.factory.context
     return {
-        "refused": (context, "refused"),
+        "refused": (context.endings, "refusals_by_reason"),
         "last resort": (context.stats, "last_resort"),
         "successful dials": (context.stats.succeeded, "counts"),
         "successful dials' seconds": (context.stats.succeeded, "total"),

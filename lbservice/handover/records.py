@@ -39,6 +39,7 @@ class ExportedConnection(Struct, gc=False, omit_defaults=True):
     # It has yet to be given keepalive.
     is_young: bool = False
     opening: ExportedOpening | None = None
+    gave_up: bool = False
 
 
 class ExportedTraffic(Struct):
@@ -57,12 +58,16 @@ class ExportedRacer(Struct, gc=False):
     fd: int
     peer: tuple[str, int]
     hello: bytes = b""
+    gave_up: bool = False
 
 
 class ExportedProxy(Struct):
     traffic: list[ExportedTraffic] = []
     racers: list[ExportedRacer] = []
     dead_peer_timeout: float = USUAL_DEAD_PEER_TIMEOUT
+    # How each server's connections have ended so far, and the fields of each ``Undecided``.
+    endings: list[tuple[Address | None, dict[str, int]]] = []
+    undecided: list[tuple[ServerKey, bool, float, int]] = []
 
     def ends(self) -> Iterator[EndState]:
         for traffic in self.traffic:

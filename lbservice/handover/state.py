@@ -28,6 +28,7 @@ def export(balancer: Balancer) -> Manifest:
     for name, pool in balancer.pools.items():
         # In this order, since each reports to the next what it had put off.
         clients = export_clients(pool.factory, partial(_is_bridged, pool))
+        pool.bookkeeper.save()
         pools[name] = export_pool(pool, clients)
     counters = export_counters(of_process(balancer.shared))
     return Manifest(VERSION, pools=pools, store=balancer.shared.store.export(), counters=counters)

@@ -11,8 +11,8 @@ from lbservice.base.address import Address
 from lbservice.base.clock import Clock
 from lbservice.net.socket_owners import Ends
 from lbservice.pods.kernel.conntrack import Entry, FlowKey, Stage, pack
-from lbservice.proxy.tallies import Tallies
-from lbservice.registry import CloseOrder, Kind, Reason, Registry, Tally, is_quiet
+from lbservice.proxy.endings import Endings
+from lbservice.registry import CloseOrder, Reason, Registry, is_quiet
 
 # kube-proxy may give a drained server a flow after the drain's deadline. It gets this long to fall quiet too.
 _SPARED_WHILE_YOUNGER_THAN = 5.0
@@ -20,6 +20,7 @@ _SPARED_WHILE_YOUNGER_THAN = 5.0
 _MOST_EXAMINED, _EXAMINE_EVERY = 200, 0.02
 # A client answers only one prod in half a second, and a prod can be lost.
 _PROD_EVERY, _PRODS = 0.6, 4
+_LONG_WAIT = 1.0
 
 
 class Kernel(Protocol):
@@ -46,8 +47,8 @@ class _Closing(NamedTuple):
 
 
 class Flows:
-    def __init__(self, clock: Clock, registry: Registry, tallies: Tallies) -> None:
-        self._clock, self._registry, self._tallies = clock, registry, tallies
+    def __init__(self, clock: Clock, registry: Registry, endings: Endings) -> None:
+        self._clock, self._registry, self._endings = clock, registry, endings
         self._open: dict[FlowKey, _Flow] = {}
         self._by_server: dict[Address, dict[FlowKey, _Flow]] = {}
         # These no longer count, since the rules let none of their clients' packets through.
@@ -87,12 +88,12 @@ class Flows:
 
     def start(self, kernel: Kernel) -> None:
         """Call it whenever the rules have been made afresh, and so know of no byte."""
-        self._kernel, self._watched_since = kernel, self._clock.seconds()
+        self._kernel, self._watched_since, self._heard_at = kernel, self._clock.seconds(), {}
 
     def stop(self) -> None:
         """The flows go on in the kernel, uncounted."""
         for key in list(self._open):
-            self.ended(key)
+            self.forget(key)
         self._closing.clear()
         self._kernel = None
 
@@ -104,15 +105,34 @@ class Flows:
         self._by_server.setdefault(server, {})[entry.key] = flow
         self.by_destination[entry.key.destination] += 1
 
-    def follow(self, key: FlowKey, entry: Entry | None, was_ended_by_server: bool = False) -> None:
-        """Forget a known flow, unless the kernel's entry for its key is still that flow, and open."""
+    def follow(
+        self, key: FlowKey, entry: Entry | None, was_ended_by_server: bool = False, was_waiting: bool = False
+    ) -> None:
+        """A known flow has ended, unless the kernel's entry for its key is still that flow, and open."""
         known = self._open.get(key) or self._closing[key]
-        if entry is None or entry.stage is not Stage.OPEN or entry.server != known.entry.server:
-            if was_ended_by_server and isinstance(known, _Flow):
-                self._tallies.add(Tally(Kind.LOST, known.server, from_pod=True))
-            self.ended(key)
+        if entry is not None and entry.stage is Stage.OPEN and entry.server == known.entry.server:
+            return
+        if isinstance(known, _Closing):
+            pass  # Its ending was counted when it was closed.
+        elif was_ended_by_server:
+            self._endings.ended_by_server(known.server, from_pod=True)
+        elif was_waiting or self._was_never_answered(known):
+            self._endings.gave_up(known.server, from_pod=True)
+        else:
+            self._endings.finished[known.server] += 1
+        self.forget(key)
 
-    def ended(self, key: FlowKey) -> None:
+    def _was_never_answered(self, flow: _Flow) -> bool:
+        """A new flow is watched for only a few seconds. But a failing server may have sent no flow a byte."""
+        has_waited = self._clock.seconds() - flow.began >= _LONG_WAIT
+        return (
+            has_waited
+            and self._registry.servers[flow.server].failing
+            and self.last_byte(flow.server) < flow.began
+        )
+
+    def forget(self, key: FlowKey) -> None:
+        """Its ending, if it has had one, is the caller's to count."""
         self._closing.pop(key, None)
         if flow := self._open.pop(key, None):
             del self._by_server[flow.server][key]
@@ -123,7 +143,10 @@ class Flows:
             self._registry.connection_closed(flow.server, flow.serial)
 
     def note_silences(self, silences: Mapping[Address, float], now: float) -> None:
-        self._heard_at = {server: now - silence for server, silence in silences.items()}
+        # The kernel's notes lapse after a few seconds, and ours last as long as the server has flows.
+        in_use = {server.dialled for server in self._by_server}
+        self._heard_at = {server: at for server, at in self._heard_at.items() if server in in_use}
+        self._heard_at |= {server: now - silence for server, silence in silences.items()}
 
     def last_byte(self, server: Address) -> float:
         """When that server last sent a flow a byte. It may have done so just before we began to watch."""
@@ -144,7 +167,7 @@ class Flows:
         else:
             chosen, next_prod_at = self._prod_silent(order, candidates), self._clock.seconds() + _PROD_EVERY
         for flow in chosen:
-            self.ended(flow.entry.key)
+            self.forget(flow.entry.key)
             self._closing[flow.entry.key] = _Closing(flow.entry, next_prod_at, _PRODS)
         if chosen:
             self.on_closing()

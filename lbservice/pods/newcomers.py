@@ -8,8 +8,7 @@ from lbservice.base.address import Address
 from lbservice.pods.detours import Detours
 from lbservice.pods.kernel.conntrack import FlowKey, Stage
 from lbservice.pods.kernel.firewall import Sighting
-from lbservice.proxy.tallies import Tallies
-from lbservice.registry import Kind, Registry, Tally
+from lbservice.registry import Registry
 
 # A flow that has had no answer after this long brings a check of its server forward.
 _PATIENCE = 0.2
@@ -31,8 +30,7 @@ class _Step(Enum):
 class _Newcomer:
     began: float
     was_steered: bool
-    # The server that its client has sent bytes to, if it has.
-    asked: Address | None = None
+    has_asked: bool = False
     recheck_at: float | None = None
 
 
@@ -40,12 +38,11 @@ class Newcomers:
     def __init__(
         self,
         registry: Registry,
-        tallies: Tallies,
         detours: Detours,
         server_at: Callable[[Address], Address | None],
     ) -> None:
         """``server_at`` gives the pool's server that has an IP address and port, if there is one."""
-        self._registry, self._tallies, self._detours = registry, tallies, detours
+        self._registry, self._detours = registry, detours
         self._server_at = server_at
         self.watched: dict[FlowKey, _Newcomer] = {}
         self.to_forget: list[FlowKey] = []
@@ -58,6 +55,11 @@ class Newcomers:
         if routes != self._routes:
             self._routes, self._routed_at = routes, now
             self._detours.end_all(now)
+
+    def is_kept_waiting(self, key: FlowKey) -> bool:
+        """Whether its client has sent bytes, and has been seen to wait for an answer."""
+        newcomer = self.watched.get(key)
+        return newcomer is not None and newcomer.has_asked and newcomer.recheck_at is not None
 
     def take_keys_to_forget(self) -> list[FlowKey]:
         keys, self.to_forget = self.to_forget, []
@@ -86,12 +88,10 @@ class Newcomers:
             return self._for_unanswered_syn(sighting, newcomer, [flow.server], now)
         self._note_connected(flow.key, newcomer, now)
         server = self._server_at(flow.server)
-        if flow.stage is Stage.OVER and newcomer.asked and newcomer.recheck_at is not None:
-            self._tallies.add(Tally(Kind.GAVE_UP, newcomer.asked, from_pod=True))
         if flow.stage is Stage.OVER or sighting.server_has_sent or server is None:
             return _Step.DONE
         if sighting.client_has_sent:
-            newcomer.asked = server
+            newcomer.has_asked = True
             self._ask_for_checks(newcomer, [server], "a pod's new connection to it went silent", now)
         return _Step.KEEP_WATCHING
 

@@ -12,7 +12,7 @@ from lbservice.pods.kernel.conntrack import Entry, FlowKey, Stage
 from lbservice.pods.kernel.firewall import Sighting, is_of_this_node
 from lbservice.pods.masquerading import Masquerading
 from lbservice.pods.newcomers import Newcomers
-from lbservice.proxy.tallies import Tallies
+from lbservice.proxy.endings import Endings
 from lbservice.registry import Registry
 
 # The rules note each side's closing of a flow. This many ended flows are remembered, so that none seems new.
@@ -20,12 +20,12 @@ _MOST_REMEMBERED = 4096
 
 
 class Observer:
-    def __init__(self, clock: Clock, registry: Registry, tallies: Tallies) -> None:
-        self._clock, self._registry = clock, registry
-        self.flows = Flows(clock, registry, tallies)
+    def __init__(self, clock: Clock, registry: Registry, endings: Endings) -> None:
+        self._registry, self._endings = registry, endings
+        self.flows = Flows(clock, registry, endings)
         self.detours = Detours()
         self.masquerading = Masquerading()
-        self.newcomers = Newcomers(registry, tallies, self.detours, self._server_at)
+        self.newcomers = Newcomers(registry, self.detours, self._server_at)
         self._servers: dict[Address, Address] = {}
         self._ended_lately: dict[FlowKey, None] = {}
         self.service: Address | None = None
@@ -48,27 +48,31 @@ class Observer:
         if self._is_excepted(key):
             return
         was_open, was_watched = key in self.flows, key in self.newcomers.watched
-        is_first_sight = not (was_open or was_watched or key in self._ended_lately)
+        is_uncounted = not (was_open or key in self._ended_lately)
         if was_open:
-            self.flows.follow(key, entry, sighting.was_ended_by_server)
+            self.flows.follow(key, entry, sighting.was_ended_by_server, self.newcomers.is_kept_waiting(key))
         if was_watched or not was_open:
             self.newcomers.note(sighting, now)
         if entry is None or key in self.flows:
             return
         self._note_stage(entry)
         if server := self._server_of(entry):
-            if is_first_sight:
+            if is_uncounted and not was_watched:
                 self._note_new_flow(entry, sighting.was_steered, now)
             if entry.stage is Stage.OPEN:
                 self.flows.found(entry, server, now - sighting.age)
+            elif entry.stage is Stage.OVER and is_uncounted:
+                # It came and went between two rounds.
+                self._endings.finished[server] += 1
 
     def note_listed(self, entry: Entry, now: float) -> None:
         """For each entry in a list of all flows."""
         key = entry.key
         if self._is_excepted(key):
-            self.flows.ended(key)
+            self.flows.forget(key)
         elif key in self.flows:
             self.flows.follow(key, entry)
+            self._note_stage(entry)
         elif server := self._server_of(entry):
             if key.destination == self.service:
                 self.masquerading.learn_from_old_flow(entry, now)
@@ -77,7 +81,7 @@ class Observer:
 
     def note_list_ended(self, entries: Iterable[Entry]) -> None:
         for key in set(self.flows) - {entry.key for entry in entries}:
-            self.flows.ended(key)
+            self.flows.follow(key, None)
 
     def _note_new_flow(self, entry: Entry, was_steered: bool, now: float) -> None:
         self.flows.accepted += 1

@@ -22,7 +22,7 @@ from lbservice.pods.keeper import Keeper
 from lbservice.pods.kernel.firewall import Firewall, TableInUse, explain
 from lbservice.pods.kernel.rules import Layout
 from lbservice.pods.observer import Observer
-from lbservice.proxy.tallies import Tallies
+from lbservice.proxy.endings import Endings
 from lbservice.registry import Registry, Status
 from lbservice.reporting.pods import ClientSnapshot, EndpointSnapshot, PodsSnapshot, PodsState
 from lbservice.store.store import Store
@@ -49,14 +49,14 @@ class Steering:
         context: SourceContext,
         registry: Registry,
         dialer: Dialer,
-        tallies: Tallies,
+        endings: Endings,
     ) -> None:
         self._name, self._resources, self._registry, self._dialer = name, resources, registry, dialer
         self._clock, self._log = resources.reactor, context.log
         self._destinations = Destinations(
             context, registry, resources.resolver, dialer.is_direct, self._replan
         )
-        self._observer = Observer(self._clock, registry, tallies)
+        self._observer = Observer(self._clock, registry, endings)
         self.flows = self._observer.flows
         self.flows.on_closing = self._wake
         # One thread, so that what is asked of the kernel keeps its order.

@@ -3,10 +3,13 @@
 from contextlib import suppress
 
 from lbservice.base.address import Address
+from lbservice.base.endings import WHILE_STALLED
 from lbservice.base.outcome import Fault
 from lbservice.net.dial import HOLD_ACK
 from lbservice.net.proxy_protocol import client_header
 from lbservice.net.sockets import Socket, fault_of, has_left, peek, reset, was_reset
+from lbservice.proxy.dead_peers import waited_before_leaving
+from lbservice.proxy.endings import BUG, CLIENT_DEAD, SERVER_DEAD, Closing
 from lbservice.proxy.gate import Gate
 from lbservice.proxy.handshake_race import CLOSED_WITHOUT_A_BYTE, HandshakeRace
 from lbservice.proxy.hello import HELLO_BEGINS
@@ -14,7 +17,6 @@ from lbservice.proxy.opening import Opening
 from lbservice.proxy.race import Race
 from lbservice.proxy.relay import Ending
 from lbservice.proxy.table import CLOSING, DIALLING, NOT_PLACED, OPENING, RACING, RELAYING, Entry, Table
-from lbservice.registry.events import Kind, Tally
 
 # A server that closes a connection younger than this has most likely finished with it.
 _HELD_AFTER = 0.25
@@ -23,13 +25,14 @@ _GAVE_UP_AFTER = 0.2
 # Looking up an enum's member costs as much as a call, and these are read for every connection.
 _BY_SERVER = (Ending.SERVER_FINISHED, Ending.SERVER_RESET)
 _BY_US = (Ending.CLIENT_DEAD, Ending.SERVER_DEAD, Ending.BUG)
+_CLOSINGS = dict(zip(_BY_US, (CLIENT_DEAD, SERVER_DEAD, BUG), strict=True))
 _SERVER_RESET = Ending.SERVER_RESET
 
 
 class Connection(Entry):
     """The protocol for one client. Its transport is the raw socket, which is not read until a dial wins."""
 
-    __slots__ = ("accepted", "gave_up", "table")
+    __slots__ = ("accepted", "table")
     accepted: float
 
     def __init__(self, table: "Table[Connection]", gate: Gate, client: tuple[str, int]) -> None:
@@ -52,6 +55,11 @@ class Connection(Entry):
         """Whether neither side has sent a byte yet."""
         return self.phase is OPENING and not self.stream.bytes_from_client
 
+    @property
+    def was_abandoned(self) -> bool:
+        """Whether its client has closed, and not only half-closed as soon as it had asked."""
+        return self.stream.half_closed and waited_before_leaving(self.sock) >= _GAVE_UP_AFTER
+
     # Coming in
 
     def makeConnection(self, sock: Socket) -> None:
@@ -69,9 +77,11 @@ class Connection(Entry):
         except Exception:
             self.abort()
 
-    def adopt(self, sock: Socket, accepted: float) -> None:
+    def adopt(self, sock: Socket, accepted: float, gave_up: bool = False) -> None:
         """For a client that an earlier process admitted. The caller starts its phase."""
-        self.sock, self.accepted = sock, accepted
+        self.sock, self.accepted, self.gave_up = sock, accepted, gave_up
+        if gave_up:
+            self.table.departed.add(self)
         self.gate.enter(self.client[0], was_admitted=True)
         self.table.everyone[self] = None
 
@@ -80,14 +90,15 @@ class Connection(Entry):
         context = self.table.context
         address = context.registry.good_choice()
         began = self.accepted = context.clock.seconds()
+        if context.stalls.has_just_stalled(began) and waited_before_leaving(self.sock) >= _GAVE_UP_AFTER:
+            self._give_up(None, WHILE_STALLED)
         if address is None:
             self.find_server(b"")
             return
         first = peek(self.sock)
         # A flood of hellos and resets would cost a dial each, and their servers a handshake.
-        if isinstance(first, OSError) or (first == HELLO_BEGINS and was_reset(self.sock)):
-            reset(self.sock)
-            self.table.remove(self)
+        if isinstance(first, OSError) or (first == HELLO_BEGINS and (self.gave_up or was_reset(self.sock))):
+            self._end_early(None)
             return
         self.server = address
         result = context.dial(address, self._first_dial_ended, HOLD_ACK if first else ())
@@ -164,6 +175,9 @@ class Connection(Entry):
         race = self.stream
         if not isinstance(race, HandshakeRace):
             assert serial is not None
+            # Nothing watches the client during a dial race.
+            if now - self.accepted >= _GAVE_UP_AFTER and waited_before_leaving(self.sock) >= _GAVE_UP_AFTER:
+                self.left_unanswered(self.accepted)
             self._open(address, sock, serial, now, peek(self.sock))
             return
         if serial is not None:
@@ -174,7 +188,7 @@ class Connection(Entry):
     def lost(self, cause: str | None) -> None:
         if cause is None or has_left(self.sock):
             self.left_unanswered(self.accepted)
-        self._end_early(None if self.gave_up else cause)
+        self._end_early(cause)
 
     # With a server
 
@@ -217,18 +231,18 @@ class Connection(Entry):
         else:
             self.phase = RELAYING
 
-    # Ending
-
-    def count(self, kind: Kind, server: Address | None, reason: str = "", detail: str = "") -> None:
-        self.table.context.tallies.add(Tally(kind, server, reason, detail))
+    # Ending. Each connection is reported to ``Endings`` once: when its client gives up, or else at its end.
 
     def left_unanswered(self, asked_at: float) -> None:
-        context = self.table.context
-        if not self.gave_up and context.clock.seconds() - asked_at >= _GAVE_UP_AFTER:
-            self.gave_up = True
+        if not self.gave_up and self.table.context.clock.seconds() - asked_at >= _GAVE_UP_AFTER:
             race = getattr(self, "stream", None)
             server = race.only_server if isinstance(race, Race) else self.server
-            self.count(Kind.GAVE_UP, server)
+            self._give_up(server)
+
+    def _give_up(self, server: Address | None, reason: str = "") -> None:
+        self.gave_up = True
+        self.table.departed.add(self)
+        self.table.context.endings.gave_up(server, reason)
 
     def ended(self, ending: Ending) -> None:
         table, server = self.table, self.server
@@ -236,16 +250,18 @@ class Connection(Entry):
         try:
             now = context.clock.seconds()
             by_server = ending in _BY_SERVER
-            if by_server:
-                if self in table.young:
-                    context.registry.note_first_second(server, was_dropped=True)
-                    if not self.stream.bytes_from_server:
-                        context.registry.request_recheck(server, CLOSED_WITHOUT_A_BYTE, now)
-                if ending is _SERVER_RESET or now - self.opened > _HELD_AFTER:
-                    self.count(Kind.LOST, server)
+            if by_server and self in table.young and not self.gave_up:
+                context.registry.note_first_second(server, was_dropped=True)
+                if not self.stream.bytes_from_server:
+                    context.registry.request_recheck(server, CLOSED_WITHOUT_A_BYTE, now)
+            if self.gave_up:
+                pass  # Its ending has been counted.
+            elif by_server and (ending is _SERVER_RESET or now - self.opened > _HELD_AFTER):
+                context.endings.ended_by_server(server)
             elif ending in _BY_US:
-                reason = "error" if ending is Ending.BUG else "dead peer"
-                self.count(Kind.CLOSED, server, reason, ending.value)
+                context.endings.closed(server, _CLOSINGS[ending])
+            else:
+                context.endings.finished[server] += 1
             if table.on_end is not None:
                 table.on_end(self, ending.value)
         finally:
@@ -256,19 +272,24 @@ class Connection(Entry):
     def close(self, reason: str) -> None:
         """For a placed connection, whose closing the caller records."""
         if self.table.on_end is not None:
-            self.table.on_end(self, f"closed for {reason}")
+            self.table.on_end(self, "its client had given up" if self.gave_up else f"closed for {reason}")
         self.table.reset_soon(self)
 
-    def close_and_count(self, reason: str, detail: str) -> None:
+    def close_and_count(self, why: Closing) -> None:
+        race = self.stream if self.serial == NOT_PLACED else None
+        server = race.latest_server if isinstance(race, Race) else self.server
+        self._count_closing(server, why)
+        if server is None:
+            self.stream.disown()
+            self._discard()
+            return
         if self.serial == NOT_PLACED:
-            assert isinstance(self.stream, Race)
-            if (server := self.stream.latest_server) is None:
-                self.stream.cancel()
-                self._end_early(detail)
-                return
             self.server, self.opened = server, self.accepted
-        self.count(Kind.CLOSED, self.server, reason, detail)
-        self.close(reason)
+        self.close(why.reason)
+
+    def _count_closing(self, server: Address | None, why: Closing) -> None:
+        if not self.gave_up:
+            self.table.context.endings.closed(server, why)
 
     def abort(self) -> None:
         """For an unexpected exception, which may have come in the middle of any step."""
@@ -280,15 +301,22 @@ class Connection(Entry):
             self.stream.disown()
         with suppress(Exception):
             self.stream.reset()
-        self.count(Kind.CLOSED, getattr(self, "server", None), "error", Ending.BUG.value)
-        self._end_early(None)
+        self._count_closing(getattr(self, "server", None), BUG)
+        self._discard()
 
     def _end_early(self, refusal: str | None) -> None:
-        """Before anything is relayed."""
+        """Before anything is relayed. With no cause for a refusal, it is the client that has left."""
+        self._discard()
+        if self.gave_up:
+            return
+        if refusal is None:
+            self.table.context.endings.finished[None] += 1
+        else:
+            self.table.context.count_refusal("no server", refusal, self.client[0])
+
+    def _discard(self) -> None:
         for sock in self.sockets:
             reset(sock)
         self.table.remove(self)
         with suppress(AttributeError):
             del self.stream
-        if refusal is not None:
-            self.table.context.count_refusal("no server", refusal, self.client[0])

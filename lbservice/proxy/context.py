@@ -1,6 +1,5 @@
 """What the connections of one pool share."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -11,12 +10,12 @@ from lbservice.net.dial import Dial
 from lbservice.net.poller import Poller
 from lbservice.net.sockets import USUAL_DEAD_PEER_TIMEOUT, Socket, peek
 from lbservice.proxy.bugs import log_bug
+from lbservice.proxy.endings import Endings
 from lbservice.proxy.hello import SERVER_HELLO_HEAD, is_server_hello
 from lbservice.proxy.pacing import ResendBudget, WaitingRoom
 from lbservice.proxy.relay import Relay
 from lbservice.proxy.stats import DialStats
 from lbservice.proxy.tallies import Tallies
-from lbservice.registry.events import Kind, Tally
 from lbservice.registry.registry import Registry
 
 
@@ -56,13 +55,14 @@ class ProxyContext:
     patient_until: float = float("-inf")
     hello_watcher: HelloWatcher | None = None
     stats: DialStats = field(default_factory=DialStats)
-    refused: Counter[str] = field(default_factory=Counter)
     resends: ResendBudget = field(default_factory=ResendBudget)
     tallies: Tallies = field(init=False)
+    endings: Endings = field(init=False)
     waiting_room: WaitingRoom = field(init=False)
 
     def __post_init__(self) -> None:
         self.tallies = Tallies(self.clock, self.registry)
+        self.endings = Endings(self.clock, self.registry, self.tallies)
         self.waiting_room = WaitingRoom(self.clock, lambda: self.registry.version)
 
     def watches_hello_from(self, server: Address) -> bool:
@@ -76,6 +76,5 @@ class ProxyContext:
                 self.hello_watcher.note_hello_from(server)
 
     def count_refusal(self, kind: str, cause: str, client: str) -> None:
-        self.refused[kind] += 1
-        self.tallies.add(Tally(Kind.REFUSED, None, kind, cause))
+        self.endings.refused(kind, cause)
         self.on_refusal(cause, client)

@@ -1,5 +1,6 @@
 """The proxy factory of one pool: what the rest of the service knows of its connections."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -7,14 +8,16 @@ from typing import Any
 from twisted.internet.protocol import ServerFactory
 
 from lbservice.base.address import Address
+from lbservice.base.endings import ConnectionEnding
 from lbservice.net.sockets import peek
 from lbservice.proxy.capacity import Descriptors
 from lbservice.proxy.connection import Connection
 from lbservice.proxy.context import Limits, ProxyContext
+from lbservice.proxy.endings import Closing
 from lbservice.proxy.gate import Gate
-from lbservice.proxy.table import CLOSING, Table
+from lbservice.proxy.table import CLOSING, NOT_PLACED, Table
 from lbservice.proxy.upkeep import Upkeep
-from lbservice.registry.events import ENDED_BY_SERVER, CloseOrder, Kind, Reason
+from lbservice.registry.events import CloseOrder, Reason
 from lbservice.registry.quiet import is_quiet
 
 
@@ -33,7 +36,7 @@ class ProxyFactory(ServerFactory):
         self.context = context
         self.table: Table[Connection] = Table(context)
         self.gate = Gate(descriptors)
-        self.traffic, self.refused = self.table.traffic, context.refused
+        self.traffic = self.table.traffic
         self._upkeep = Upkeep(self.table)
 
     def configure(self, limits: Limits) -> None:
@@ -48,6 +51,10 @@ class ProxyFactory(ServerFactory):
     @property
     def clients(self) -> int:
         return len(self.table.everyone)
+
+    def departed(self) -> Counter[Address]:
+        """How many of the connections that the registry counts on each server have lost their clients."""
+        return Counter(c.server for c in self.table.departed if c.serial != NOT_PLACED)
 
     def last_byte(self, server: Address) -> float:
         traffic = self.traffic.get(server)
@@ -74,14 +81,18 @@ class ProxyFactory(ServerFactory):
         return closed
 
     def _obey(self, connection: Connection, reason: str) -> bool:
-        """Whether that counts as a closing."""
-        if hello := connection.unanswered_hello:
+        """Whether its ending is left to be counted with the order."""
+        if connection.gave_up:
+            connection.close(reason)
+        elif hello := connection.unanswered_hello:
             connection.resend_hello_elsewhere(hello)
         elif reason == Reason.FAILURE and connection.is_untouched:
             connection.redial()
         elif reason == Reason.FAILURE and connection.stream.server_finished:
-            connection.count(Kind.LOST, connection.server, ENDED_BY_SERVER, "their clients had not noticed")
+            self.context.endings.lost(connection.server, "their clients had not noticed")
             connection.close(reason)
+        elif reason == Reason.FAILURE and connection.was_abandoned:
+            connection.close_and_count(Closing(ConnectionEnding.FINISHED, reason, "their clients had left"))
         else:
             connection.close(reason)
             return True
@@ -96,8 +107,7 @@ class ProxyFactory(ServerFactory):
         """Reset every client now, and leave no timer."""
         for connection in list(self.table.everyone):
             if connection.phase is not CLOSING:
-                connection.close_and_count("stop", detail)
-        for part in (self.table, self._upkeep, self.context.waiting_room):
+                connection.close_and_count(Closing.for_stop(detail))
+        for part in (self.table, self._upkeep, self.context.waiting_room, self.context.endings):
             part.stop()
-        self.context.tallies.report()
         self.gate.close()

@@ -20,8 +20,8 @@ from lbservice.net.sockets import (
 )
 from lbservice.proxy.bugs import aborts_on_error
 from lbservice.proxy.context import ProxyContext
+from lbservice.proxy.endings import CLIENT_DEAD, SERVER_DEAD
 from lbservice.proxy.race import Attempt, Race, Waiter
-from lbservice.proxy.relay import Ending
 
 CLOSED_WITHOUT_A_BYTE = "it closed a new connection without a byte"
 # After this many servers have closed on a hello, sending it to more comes out of the pool's budget.
@@ -90,7 +90,7 @@ class HandshakeRace(Race):
 
     def drop_dead_server(self, address: Address) -> None:
         self._abandon(address)
-        self._go_on_without(address, Ending.SERVER_DEAD.value)
+        self._go_on_without(address, SERVER_DEAD.detail)
         self._dead = True
 
     def cancel(self) -> None:
@@ -138,7 +138,7 @@ class HandshakeRace(Race):
     def _give_up(self, candidate: Address | None) -> None:
         now = self._context.clock.seconds()
         if candidate is None and self._dead:
-            self._waiter.close_and_count("dead peer", Ending.SERVER_DEAD.value)
+            self._waiter.close_and_count(SERVER_DEAD)
             return
         if candidate is not None:
             self._waits_until = min(self._waits_until, now + _WAIT_FOR_BUDGET)
@@ -198,7 +198,7 @@ class HandshakeRace(Race):
     def _read_client(self) -> None:
         more = peek(self._waiter.sock)
         if isinstance(more, OSError) and means_dead_peer(more):
-            self._waiter.close_and_count("dead peer", Ending.CLIENT_DEAD.value)
+            self._waiter.close_and_count(CLIENT_DEAD)
         elif isinstance(more, OSError):
             self.cancel()
             self._waiter.lost(None)

@@ -13,6 +13,7 @@ from lbservice.net.dial import RACE_DELAY, Pending
 from lbservice.net.sockets import Socket, reset
 from lbservice.proxy.bugs import aborts_on_error
 from lbservice.proxy.context import ProxyContext
+from lbservice.proxy.endings import Closing
 from lbservice.proxy.gate import Gate
 from lbservice.registry.events import Kind, Tally
 
@@ -37,7 +38,7 @@ class Waiter(Protocol):
 
     def left_unanswered(self, asked_at: float) -> None: ...
 
-    def close_and_count(self, reason: str, detail: str) -> None: ...
+    def close_and_count(self, why: Closing) -> None: ...
 
     def abort(self) -> None: ...
 

@@ -58,13 +58,26 @@ NEXT_PHASES = {
 class Entry:
     """What the table knows of a connection."""
 
-    __slots__ = ("client", "gate", "opened", "phase", "serial", "server", "server_sock", "sock", "stream")
+    __slots__ = (
+        "client",
+        "gate",
+        "gave_up",
+        "opened",
+        "phase",
+        "serial",
+        "server",
+        "server_sock",
+        "sock",
+        "stream",
+    )
     client: tuple[str, int]
     gate: Gate
     sock: Socket
     phase: ConnectionPhase
     stream: Stream
     serial: int
+    # Its client has left unanswered, and its ending has been counted.
+    gave_up: bool
     # These hold while ``serial`` is not NOT_PLACED.
     server: Address
     server_sock: Socket
@@ -90,7 +103,7 @@ class Traffic(Generic[E]):
 
 
 class Table(Generic[E]):
-    """``traffic`` and ``young`` are indexes of ``everyone``."""
+    """``traffic``, ``young`` and ``departed`` are indexes of ``everyone``."""
 
     def __init__(self, context: ProxyContext) -> None:
         self.context = context
@@ -98,6 +111,9 @@ class Table(Generic[E]):
         self.traffic: dict[Address, Traffic[E]] = {}
         # Those that were placed within the last second or so, oldest first.
         self.young: dict[E, None] = {}
+        # Those whose clients gave up, but whose servers have yet to close. They are no longer shown as open.
+        # They are still relayed, since a client that has closed cannot be told from one that has half-closed.
+        self.departed: set[E] = set()
         self.on_first_young: Callable[[], None] = lambda: None
         self.on_end: Callable[[E, str], None] | None = None
         self.transferable = context.relay if isinstance(context.relay, TransferableRelay) else None
@@ -107,6 +123,11 @@ class Table(Generic[E]):
         self._reset_alarm = Alarm(context.clock, self._reset_some)
         self._guard_alarm = Alarm(context.clock, self._guard_newcomers)
         self._guarded_until = float("-inf")
+
+    @property
+    def open(self) -> int:
+        """How many have not had their ending yet."""
+        return len(self.everyone) - len(self._closing) - len(self.departed)
 
     def place(self, entry: E) -> Traffic[E]:
         """The registry counts it already."""
@@ -133,12 +154,15 @@ class Table(Generic[E]):
     def remove(self, entry: E) -> None:
         """Its sockets are closed."""
         del self.everyone[entry]
+        if entry.gave_up:
+            self.departed.discard(entry)
         entry.gate.leave(entry.client[0])
         self.unplace(entry)
 
     def reset_soon(self, entry: E) -> None:
         entry.stream.disown()
         self.unplace(entry)
+        self.departed.discard(entry)
         entry.phase = CLOSING
         self._closing.append(entry)
         self._reset_alarm.set_once(0)

@@ -18,7 +18,7 @@ class Tallies:
     def __init__(self, clock: Clock, registry: Registry) -> None:
         self._clock = clock
         self._registry = registry
-        self._counts: Counter[Tally] = Counter()
+        self.waiting: Counter[Tally] = Counter()
         self._alarm = Alarm(clock, self._report_what_is_due)
         self._status = registry.status
         self._counted_lately: set[Kind] = set()
@@ -28,7 +28,7 @@ class Tallies:
         )
 
     def add(self, tally: Tally) -> None:
-        self._counts[tally] += 1
+        self.waiting[tally] += 1
         self._counted_lately.add(tally.kind)
         self._alarm.set_once(1.0)
 
@@ -40,10 +40,10 @@ class Tallies:
     def _report_what_is_due(self) -> None:
         # Counts that are held back would seem to belong to what follows an outage.
         status, self._status = self._status, self._registry.status
-        kinds = {tally.kind for tally in self._counts}
+        kinds = {tally.kind for tally in self.waiting}
         self._report({kind for kind in kinds if self._take_turn(kind) or status is not self._status})
         self._counted_lately.clear()
-        if self._counts:
+        if self.waiting:
             self._alarm.set_once(1.0)
 
     def _take_turn(self, kind: Kind) -> bool:
@@ -57,5 +57,5 @@ class Tallies:
         return True
 
     def _report(self, kinds: set[Kind]) -> None:
-        for tally in [tally for tally in self._counts if tally.kind in kinds]:
-            self._registry.note_count(tally, self._counts.pop(tally), self._clock.seconds())
+        for tally in [tally for tally in self.waiting if tally.kind in kinds]:
+            self._registry.note_count(tally, self.waiting.pop(tally), self._clock.seconds())

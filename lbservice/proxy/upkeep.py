@@ -9,8 +9,8 @@ from lbservice.net.sockets import USUAL_DEAD_PEER_TIMEOUT, Socket, keep_alive
 from lbservice.proxy.connection import Connection
 from lbservice.proxy.context import Limits
 from lbservice.proxy.dead_peers import Backlog, backlog_of, probe_often
+from lbservice.proxy.endings import CLIENT_DEAD, SERVER_DEAD, Closing
 from lbservice.proxy.handshake_race import HandshakeRace
-from lbservice.proxy.relay import Ending
 from lbservice.proxy.table import CLOSING, NOT_PLACED, Table
 
 # Most connections are over by then, and so never cost the system calls of keepalive.
@@ -87,10 +87,12 @@ class Upkeep:
     def _sweep(self, connection: Connection, limits: Limits, now: float) -> None:
         active, earlier = connection.stream.last_active, self._last_backlogs
         if limits.idle_timeout and now - active >= limits.idle_timeout:
-            connection.close_and_count("silence", f"silent for idle_timeout ({span(limits.idle_timeout)})")
+            connection.close_and_count(
+                Closing.for_silence(f"silent for idle_timeout ({span(limits.idle_timeout)})")
+            )
         elif now - active >= limits.half_close_timeout and connection.stream.half_closed:
             detail = f"half-closed, and silent for half_close_timeout ({span(limits.half_close_timeout)})"
-            connection.close_and_count("silence", detail)
+            connection.close_and_count(Closing.for_silence(detail))
         elif isinstance(race := connection.stream, HandshakeRace):
             for address, sock in list(race.greeted.items()):
                 if (race.last_sent >= self._last_began or sock in earlier) and self._is_gone(sock):
@@ -99,9 +101,9 @@ class Upkeep:
             active >= self._last_began or connection.sock in earlier or connection.server_sock in earlier
         ):
             if self._is_gone(connection.server_sock):
-                connection.close_and_count("dead peer", Ending.SERVER_DEAD.value)
+                connection.close_and_count(SERVER_DEAD)
             elif self._is_gone(connection.sock):
-                connection.close_and_count("dead peer", Ending.CLIENT_DEAD.value)
+                connection.close_and_count(CLIENT_DEAD)
 
     def _is_gone(self, sock: Socket) -> bool:
         """It takes two sweeps, since any one may fall between a probe and its acknowledgement."""

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from lbservice.base.address import Address
+from lbservice.base.endings import ConnectionEnding
 from lbservice.base.outcome import Outcome
 from lbservice.registry.states import State
 
@@ -71,6 +72,8 @@ class Event:
     to: Address | None = None
     # How many of ``count`` came from pods.
     of_pods: int = 0
+    # For a closing, how those connections ended.
+    ending: ConnectionEnding | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,10 +100,7 @@ class CloseOrder:
 
 
 class Tally(NamedTuple):
-    """What the proxy counts, to make one event of each second's.
-
-    LOST with no reason is counted as lost only if the server fails before its next pass.
-    """
+    """What the proxy counts, to make one event of each second's."""
 
     kind: Kind
     server: Address | None
@@ -108,3 +108,4 @@ class Tally(NamedTuple):
     detail: str = ""
     to: Address | None = None
     from_pod: bool = False
+    ending: ConnectionEnding | None = None

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from lbservice.base.address import Address
 from lbservice.base.outcome import Fault, Finding, Outcome
 from lbservice.base.text import span
-from lbservice.registry.events import ENDED_BY_SERVER, Kind
+from lbservice.registry.events import Kind
 from lbservice.registry.state import (
     Check,
     Demotion,
@@ -33,7 +33,7 @@ from lbservice.registry.state import (
     Trouble,
     Unchecked,
 )
-from lbservice.registry.states import ACTIVE, HEALTHY, PREFERRED, RECOVERING, State
+from lbservice.registry.states import ACTIVE, HEALTHY, PREFERRED, State
 
 LACKS_CREDENTIALS = (
     "the check lacks credentials, so it cannot tell whether the server is ready; "
@@ -181,7 +181,6 @@ def _count_pass(server: Server, check: Check) -> None:
     passes.count += 1
     if passes.steady_since is None and passes.count >= server.pool.rules.rise:
         passes.steady_since = now
-    server.ended_connections = server.ended_of_pods = 0
     if isinstance(health, Good | Recovering):
         health.run = passes
     else:
@@ -328,7 +327,6 @@ def _fall(server: Server, trouble: Trouble, reason: str, now: float) -> None:
         cause=trouble.cause,
         began=trouble.since,
     )
-    count_ended_connections(server, 0, 0, now)
     if server.listed and not server.is_passive:
         _look_for_stampede(server, trouble, had_clients, now)
 
@@ -338,25 +336,13 @@ def _recent_falls(server: Server, now: float) -> tuple[float, ...]:
     return tuple(at for at in server.setbacks.falls[-rules.most_falls :] if at > now - rules.fall_memory)
 
 
-def count_ended_connections(server: Server, count: int, of_pods: int, now: float) -> None:
-    """Servers end connections all the time. They count as lost only if it fails before its next pass."""
-    server.ended_connections += count
-    server.ended_of_pods += of_pods
-    # Counts come up to a second late, by when a server that restarts quickly has passed a check.
-    has_just_failed = server.failing or (server.state is RECOVERING and server.setbacks.falls)
-    if server.ended_connections and has_just_failed:
-        trouble = server.trouble
-        server.pool.record(
-            Kind.LOST,
-            server.address,
-            now,
-            ENDED_BY_SERVER,
-            trouble.detail if trouble else "",
-            count=server.ended_connections,
-            of_pods=server.ended_of_pods,
-            cause=trouble and trouble.cause,
-        )
-        server.ended_connections = server.ended_of_pods = 0
+def was_lost(server: Server, ended_at: float) -> bool | None:
+    """It was if the server was failing when it ended the connection, or failed before its next pass."""
+    falls, last_pass = server.setbacks.falls, server.evidence.last_pass
+    has_passed = server.has_passed_since(ended_at)
+    if falls and falls[-1] >= ended_at:
+        return not (has_passed and last_pass and last_pass.ended < falls[-1])
+    return True if server.failing else False if has_passed else None
 
 
 # Blame. What a client meets only brings forward a check on a new connection, since the client may be at

@@ -8,6 +8,7 @@ from typing import TypeVar
 import msgspec
 
 from lbservice.base.address import Address
+from lbservice.base.endings import ConnectionEnding
 from lbservice.base.outcome import Fault, Finding, Outcome
 from lbservice.base.text import span
 from lbservice.base.token_bucket import TokenBucket
@@ -412,26 +413,33 @@ class Registry:
 
     # The record
 
-    def note_order_done(self, order: CloseOrder, count: int, now: float, of_pods: int = 0) -> None:
+    def note_order_done(
+        self, order: CloseOrder, count: int, now: float, of_pods: int = 0
+    ) -> ConnectionEnding:
+        """Returns how those connections ended: they were moved only if another server works."""
         trouble = self.servers[order.server].trouble
         if order.reason is Reason.FAILURE:
             observe.note_clients_cut(self.servers[order.server])
-        to = next((a.named for a in self.dial_order() if a != order.server), None)
+        others = (self.servers[address] for address in self.dial_order() if address != order.server)
+        to = next((s.address.named for s in others if s.good or s.is_passing or s.slow), None)
+        ending = ConnectionEnding.MOVED if to else ConnectionEnding.LOST
         facts = {"actor": order.actor, "began": order.began, "to": to, "cause": trouble and trouble.cause}
-        self.state.record(
-            Kind.CLOSED, order.server, now, order.reason, order.detail, count=count, of_pods=of_pods, **facts
-        )
+        counts = {"count": count, "of_pods": of_pods, "ending": ending}
+        self.state.record(Kind.CLOSED, order.server, now, order.reason, order.detail, **facts, **counts)
+        return ending
 
     def note_count(self, tally: Tally, count: int, now: float) -> None:
         """Record what has happened to connections without an order."""
-        kind, address, reason, detail, to, from_pod = tally
-        of_pods = count * from_pod
-        if kind is not Kind.LOST or reason:
-            self.state.record(
-                kind, address, now, reason, detail, count=count, of_pods=of_pods, to=to and to.named
-            )
-        elif address is not None and address in self.servers:
-            observe.count_ended_connections(self.servers[address], count, of_pods, now)
+        kind, address, reason, detail, to, from_pod, ending = tally
+        server = self.servers.get(address) if address and kind is Kind.LOST else None
+        facts = {"to": to and to.named, "cause": server.trouble.cause if server and server.trouble else None}
+        counts = {"count": count, "of_pods": count if from_pod else 0, "ending": ending}
+        self.state.record(kind, address, now, reason, detail, **facts, **counts)
+
+    def was_lost(self, address: Address, ended_at: float) -> bool | None:
+        """Whether a connection that the server ended at that time was lost. None until its checks tell."""
+        server = self.servers.get(address)
+        return server is not None and observe.was_lost(server, ended_at)
 
     # Time
 

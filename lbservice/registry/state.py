@@ -281,9 +281,7 @@ class Server(_ServerLinks):
     # Since when each kind of planned closing has been waiting for a quiet moment.
     due_since: dict[Reason, float] = field(default_factory=dict)
 
-    # No decision reads the rest. The connections that it has ended count as lost if it fails next.
-    ended_connections: int = 0
-    ended_of_pods: int = 0
+    # No decision reads the rest.
     check_warning: str | None = None
     certificate: Validity | None = None
 

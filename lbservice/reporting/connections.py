@@ -91,7 +91,7 @@ class ConnectionList:
             for address, traffic in self._factory.traffic.items()
             if server in (None, address.named)
             for connection in traffic.connections.values()
-            if client is None or connection.client[:2] == client
+            if not connection.gave_up and (client is None or connection.client[:2] == client)
         ]
         return matching + [flow for flow in self._flows.listed(client) if server in (None, flow.server.named)]
 

@@ -1,6 +1,7 @@
 """Takes snapshots of a running pool. Only this module and ``explain`` look into the registry for readers."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -70,6 +71,7 @@ class PoolReader:
             explain.expiry_warning("the checks' client certificate", validity, now + offset),
             *explain.pool_warnings(registry, discovery.needs_no_server),
         ]
+        departed = self._factory.departed()
         shown = registry.rows if only is None else [a for a in only if a in registry.rows]
         return frozen.PoolSnapshot(
             name=self.name,
@@ -93,7 +95,7 @@ class PoolReader:
             client_certificate_expiry=Time(validity.expiry) if validity else None,
             last_incident=self._digest.of(self.name).news(now + offset),
             absent_drains=tuple(str(a) for a in registry.drains.local if a not in registry.rows),
-            servers=tuple(self._server(address, now, offset, setup.flows_on) for address in shown),
+            servers=tuple(self._server(address, now, offset, setup.flows_on, departed) for address in shown),
             strict=registry.rules.strict,
             pods=pods,
             steer=setup.steer,
@@ -117,7 +119,9 @@ class PoolReader:
         """A change can concern a server that is gone: its drain outlasts it, or it was just emptied."""
         if not may_be_gone:
             self._registry.find(address)
-        return self._server(address, self._clock.seconds(), self._wall.at(0), self._setup().flows_on)
+        return self._server(
+            address, self._clock.seconds(), self._wall.at(0), self._setup().flows_on, self._factory.departed()
+        )
 
     def incidents(self, limit: int, since: float = -math.inf, **more: Any) -> list[frozen.IncidentSnapshot]:
         """Takes the terms of ``PoolDigest.incidents``."""
@@ -127,12 +131,13 @@ class PoolReader:
         """The endings and the outages between two wall times."""
         return self._digest.period(self.name, since, until, self._finished(since, until))
 
-    def last_drills(self) -> Mapping[str, float]:
-        """When each server was last drilled, as far as the history goes."""
-        return self._digest.of(self.name).drills
+    def open_by_server(self) -> dict[Address, int]:
+        departed = self._factory.departed()
+        return {address: _open_on(row, departed) for address, row in self._registry.rows.items()}
 
     def counters(self) -> frozen.PoolCounters:
-        servers = []
+        servers, endings = [], self._factory.context.endings
+        ended = {server: dict(counts) for server, counts in endings.counts().items()}
         for address, row in self._registry.rows.items():
             trend = self._trends.of(address)
             counts = dict(trend.checks), dict(trend.transitions), dict(trend.closings)
@@ -142,9 +147,15 @@ class PoolReader:
                 sum(t.from_clients.bytes for t in traffic),
                 sum(t.from_server.bytes for t in traffic),
             )
-            servers.append(frozen.ServerCounters(*counts, *races, sent, received))
+            servers.append(frozen.ServerCounters(*counts, *races, sent, received, ended.get(address, {})))
         dials = deepcopy(self._factory.context.stats)
-        return frozen.PoolCounters(dials, self._factory.refused.copy(), tuple(servers))
+        return frozen.PoolCounters(
+            dials,
+            endings.refusals_by_reason.copy(),
+            tuple(servers),
+            ended.get(None, {}),
+            dict(self._digest.of(self.name).drills),
+        )
 
     def latency(self, address: Address, window: float) -> list[Sample]:
         """Its checks, as finely as is kept for so long a window."""
@@ -159,7 +170,12 @@ class PoolReader:
         return list(self._trends.of(address).loads[scale_for(window).period].swings(self._wall.at(0)))
 
     def _server(
-        self, address: Address, now: float, offset: float, flows_on: Callable[[Address], int]
+        self,
+        address: Address,
+        now: float,
+        offset: float,
+        flows_on: Callable[[Address], int],
+        departed: Counter[Address],
     ) -> frozen.ServerSnapshot:
         """``offset`` turns a monotonic time into wall time."""
         row, drain = self._registry.rows.get(address), self._drain(address, offset)
@@ -170,6 +186,7 @@ class PoolReader:
         # The API tells repeated suspicion as ``suspect``.
         hold = None if server.setbacks.is_repeatedly_suspect else server.setbacks.demotion
         fates = [list(registry.fates(s, self._factory.last_byte(s.address), now)) for s in row.servers]
+        connections = _open_on(row, departed)
         return frozen.ServerSnapshot(
             address=str(address),
             state=row.state.name,
@@ -180,9 +197,9 @@ class PoolReader:
             default=row.is_default,
             removed=not row.wanted,
             source=self._origin(address, row.listed),
-            connections=row.connections,
+            connections=connections,
             pod_connections=sum(flows_on(server.address) for server in row.servers),
-            fate=explain.fate(chain(*fates), row.connections, now),
+            fate=explain.fate(chain(*fates), row.connections, now) if connections else None,
             left_busy=sum(max((f.count for f in own if f.wait is Wait.LEFT), default=0) for own in fates),
             warnings=explain.server_warnings(row, registry.drains.is_set_aside(address), now + offset),
             suspect=server.suspect,
@@ -192,7 +209,7 @@ class PoolReader:
             notes=tuple(explain.notes(row, self._trends.of(address).latest_rescues(now), now)),
             missing=row.missing,
             passive=server.is_passive,
-            addresses=tuple(_addresses(row, offset)),
+            addresses=tuple(_addresses(row, offset, departed)),
             drain=drain,
             last_check=None if check is None else _check(check, offset),
             certificate_start=Time(validity.start) if validity else None,
@@ -216,17 +233,29 @@ class PoolReader:
         )
 
 
+def _open_on(row: Row, departed: Counter[Address]) -> int:
+    return (
+        row.connections - sum(departed[server.address] for server in row.servers)
+        if departed
+        else row.connections
+    )
+
+
 def _check(check: Check, offset: float) -> frozen.CheckSnapshot:
     latency = round(check.ended - check.began, 6)
     return frozen.CheckSnapshot(Time(check.ended + offset), check.ok, latency, check.detail)
 
 
-def _addresses(row: Row, offset: float) -> Iterator[frozen.AddressSnapshot]:
+def _addresses(row: Row, offset: float, departed: Counter[Address]) -> Iterator[frozen.AddressSnapshot]:
     for server in row.servers:
         if isinstance(server.address, ResolvedAddress):
             check = _check(last, offset) if (last := server.evidence.last_check) else None
             yield frozen.AddressSnapshot(
-                server.address.ip, server.state.name, not server.outdated, server.connections, check
+                server.address.ip,
+                server.state.name,
+                not server.outdated,
+                server.connections - departed[server.address],
+                check,
             )
 
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from lbservice.base.endings import ConnectionEnding
 from lbservice.proxy.stats import DialStats
 from lbservice.registry.rules import Policy
 from lbservice.registry.states import State, Status
@@ -240,6 +241,7 @@ class ServerCounters(Struct, frozen=True):
     demotions: Mapping[str, int]
     bytes_to_server: int
     bytes_to_client: int
+    endings: Mapping[ConnectionEnding, int]
 
 
 class PoolCounters(Struct, frozen=True):
@@ -248,6 +250,10 @@ class PoolCounters(Struct, frozen=True):
     dials: DialStats
     refused: Mapping[str, int]
     servers: tuple[ServerCounters, ...]
+    # Of the connections that belonged to no one server.
+    endings: Mapping[ConnectionEnding, int]
+    # When each server was last drilled, as far back as the history goes.
+    drills: Mapping[str, float]
 
 
 class ProcessSnapshot(Struct, frozen=True):

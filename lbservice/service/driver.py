@@ -61,7 +61,7 @@ class Driver:
                 for order in orders:
                     count, of_pods = self._carry_out(order, proxy)
                     if count:
-                        registry.note_order_done(order, count, now, of_pods)
+                        proxy.context.endings.closed_on_order(order, count, of_pods)
                         progress = True
         finally:
             self._awake = False

@@ -30,6 +30,7 @@ from lbservice.net.interfaces import Interfaces
 from lbservice.net.proxy_protocol import local_header
 from lbservice.pods.steering import Steering
 from lbservice.registry import Drain, Event, Kind, Registry, Rules
+from lbservice.reporting.bookkeeper import Bookkeeper
 from lbservice.reporting.build import VERSION
 from lbservice.reporting.client_names import ClientNames
 from lbservice.reporting.connections import ConnectionList
@@ -42,7 +43,6 @@ from lbservice.service.driver import Driver
 from lbservice.service.proxying import Proxying
 from lbservice.service.resources import ProcessResources
 from lbservice.service.rules import RulesKeeper
-from lbservice.store.finished import FinishedCounts
 from lbservice.store.recorder import Handover, Recorder
 from lbservice.store.records import dump_drains, load_drains
 
@@ -64,11 +64,13 @@ class Pool:
         self.listening: Sequence[Address] = ()
         # Held by an operator's change, and by a reload.
         self.change_lock = DeferredLock()
-        self._finished = FinishedCounts(name, resources.store, resources.wall)
+        self.bookkeeper = Bookkeeper(
+            name, resources.store, resources.history, resources.wall, handover is not None
+        )
         self._recorder = Recorder(name, resources.history, resources.store, resources.wall)
         detail = "; ".join(filter(None, [f"version {VERSION}", start_detail]))
-        self._recorder.start(detail, handover, lambda: self.factory.clients)
-        self.trends = Trends(reactor, lambda: {a: row.connections for a, row in self.registry.rows.items()})
+        self._recorder.start(detail, handover, lambda: self.factory.table.open)
+        self.trends = Trends(reactor, lambda: self.reader.open_by_server())
         self.driver = Driver(reactor)
         self.registry = Registry(Rules(), resources.node, reactor.seconds(), self._publish, self.driver.wake)
         self._witness = Witness(
@@ -94,6 +96,7 @@ class Pool:
         self._connector = Connector(reactor, self._dialer.dial, self.log.warning)
         self._proxying = Proxying(resources, name, self.log, self.registry, self._dialer.dial)
         self.factory = self._proxying.factory
+        self.bookkeeper.follow(self.factory.context)
         self._agents = Agents(
             AgentContext(reactor, self.registry, resources.stalls, random.random, self._note_check)
         )
@@ -125,7 +128,7 @@ class Pool:
             took_over=handover is not None,
         )
         self.steering = Steering(
-            name, resources, context, self.registry, self._dialer, self.factory.context.tallies
+            name, resources, context, self.registry, self._dialer, self.factory.context.endings
         )
         client_names = ClientNames(
             reactor,
@@ -145,7 +148,7 @@ class Pool:
             self.membership.origin,
             self._setup,
             ConnectionList(reactor, self.factory, self.steering.flows, client_names),
-            self._finished.between,
+            self.bookkeeper.finished_between,
         )
         self.control = Control(
             name,
@@ -207,6 +210,7 @@ class Pool:
         for part in (*askers, self.credential_watch, self.trends):
             part.stop()
         self._connector.paths.keep_only(())
+        self.bookkeeper.stop()
         self._recorder.stop(why)
         self._resources.stalls.listeners.remove(self._witness.note_stall)
         self._resources.store.on_late_load.remove(self._apply_saved)

@@ -48,6 +48,7 @@ class Proxying:
         servers, traffic = self._registry.servers, self.factory.traffic
         for address in [address for address in traffic if address not in servers]:
             del traffic[address]
+        self.factory.context.endings.keep_only(self._registry.rows)
         self._resources.descriptors.keep_for_checks(self._name, len(servers))
 
     def log_connections(self, enabled: bool) -> None:

@@ -73,6 +73,7 @@ class History:
             state=event.state.name if event.state else None,
             closed=event.count,
             of_pods=event.of_pods or None,
+            ending=event.ending and event.ending.value,
             actor=event.actor,
             cause=event.cause and event.cause.value,
             began=None if began is None else self._wall.at(began),

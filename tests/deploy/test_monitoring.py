@@ -218,3 +218,15 @@ def test_a_real_prometheus_runs_every_rule_and_panel(tmp_path, cleanup, make_ser
         for variable, value in {"$job": "lbservice", "$pool": "api", "$__rate_interval": "1m"}.items():
             query = query.replace(variable, value)
         wait_for(lambda query=query: prometheus.ask("query", query=query)["result"], panel["title"])
+
+
+def test_drills_are_not_taken_for_flapping(tmp_path):
+    def falls(drilled_at, drilled_node):
+        return [
+            *on_nodes("transitions_total", {"server": "a", "to": "FAILED"}, "0+1", [0]),
+            *on_nodes("server_last_drill_timestamp_seconds", {"server": "a"}, drilled_at, [drilled_node]),
+        ]
+
+    firing(
+        tmp_path, [("", falls(600, 0)), ("ServerFlapping", falls(60, 0)), ("ServerFlapping", falls(600, 1))]
+    )

@@ -31,7 +31,7 @@ class Scene:
 
     def __init__(self):
         self.world = world = World([A, B]).run(3)
-        self.observer = Observer(world.clock, world.registry, world.factory.context.tallies)
+        self.observer = Observer(world.clock, world.registry, world.factory.context.endings)
         self.flows, self.prodded, self.busy = self.observer.flows, [], set()
         self.observer.service, self.flows.has_refuge = SERVICE, {SERVICE}
         self.observer.follow_servers()

@@ -4,7 +4,7 @@ The product's side is the real witness, recorder, history and tracker, on a stor
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import partial
 from itertools import pairwise
 
@@ -17,7 +17,7 @@ from lbservice.reporting.trends import Trends
 from lbservice.reporting.witness import Witness
 from lbservice.store.history import History
 from lbservice.store.recorder import Handover, Recorder
-from tests.simulation.words import WordAuditedWorld
+from tests.simulation.endings import LOST, EndingsAuditedWorld
 from tests.support.world import ADDRESSES, Mode
 
 EPOCH = 1e9
@@ -69,10 +69,11 @@ class Ledger:
         self.digest.add(record)
 
 
-class RecordedWorld(WordAuditedWorld):
+class RecordedWorld(EndingsAuditedWorld):
     def __init__(self, *args, ledger=None, **kwargs):
         self.ledger, self._witness, self._tried_for = ledger or Ledger(), None, {}
-        self._counted_on = set()
+        # How many of each server's next resets are of closings that had nowhere to go.
+        self._counted_on, self._stranded = set(), Counter()
         super().__init__(*args, **kwargs)
 
     def _begin_run(self):
@@ -87,7 +88,7 @@ class RecordedWorld(WordAuditedWorld):
 
     def _begin_process(self, wall, handover):
         self._wall_clock, self._recorder = wall, Recorder("api", self._history, self.ledger, wall)
-        self._recorder.start("", handover, lambda: self.factory.clients)
+        self._recorder.start("", handover, lambda: self.factory.table.open)
         parts = (self.registry, self._trends, self._recorder)
         self._witness = Witness(self.clock, Log(), *parts, lambda _: False)
 
@@ -106,6 +107,16 @@ class RecordedWorld(WordAuditedWorld):
     def on_event(self, event):
         super().on_event(event)
         self._witness.note_event(event)
+        if event.ending is LOST:
+            self._note_stranded(str(event.server), event.count)
+
+    def _note_stranded(self, server, count):
+        """The audit of endings has judged that. A closing with no stream was noted before its event."""
+        closed, entry = self.ledger.closed, (self.wall, server)
+        while count and closed[-1:] == [entry]:
+            self.ledger.lost.append(closed.pop())
+            count -= 1
+        self._stranded[server] += count
 
     def on_check(self, address, passed, latency):
         self._trends.note_check(address, passed, latency)
@@ -134,7 +145,7 @@ class RecordedWorld(WordAuditedWorld):
         self._counted_on, self.known = set(), set()
         self._note_truth()
         if crashes:
-            ledger.last_census = {"api": self.factory.clients}
+            ledger.last_census = {"api": self.factory.table.open}
             ledger.crashes.append((self.wall, sum(bool(client.sock) for client in self.clients)))
             self._witness.note_event = lambda event: None
         self._note_ending = lambda *_: None
@@ -207,7 +218,10 @@ class RecordedWorld(WordAuditedWorld):
             self._note_ending(str(connection.server), not why.startswith("closed for"), "server" in why)
 
     def _note_ending(self, server, by_a_peer, by_the_server):
-        if not by_a_peer:
+        if not by_a_peer and self._stranded[server]:
+            self._stranded[server] -= 1
+            self.ledger.lost.append((self.wall, server))
+        elif not by_a_peer:
             self.ledger.closed.append((self.wall, server))
         elif by_the_server:
             self.ledger.lost.append((self.wall, server))

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 
+from lbservice.proxy.endings import Endings
 from lbservice.registry import RECOVERING, Policy, Rules
 from lbservice.reporting import incidents, outages, witness
 from tests.simulation.ledger import CAUSES, Ledger, RecordedWorld
@@ -26,6 +27,7 @@ class Visitor(FakeClient):
     def _leave_or_give_up(self):
         if self.sock and not self.stream:
             self._world.ledger.quits.append(self._world.wall)
+            self.has_quit = True
             self.sock.recv, self.sock.getsockopt = self._was_reset, lambda *_: TCP_CLOSE
             self.sock.arrive(b"")
         self.leave()
@@ -38,6 +40,7 @@ class Night:
     def __init__(self, seed):
         self.random, self.ledger, self.world = random.Random(seed), Ledger(), None
         self._rules = Rules(self.random.choice(list(Policy)))
+        self.miscounts = []
         self._start({})
         for _ in range(10):
             self.random.choice(
@@ -45,7 +48,11 @@ class Night:
             )()
         self.world.set_mode(Mode.UP, *SERVERS)
         self.wait(20, visitors=False)
-        self.world.end_run()
+        self._end_run()
+
+    def _end_run(self, crashes=False):
+        self.world.end_run(crashes)
+        self.miscounts += [complaint for complaint in self.world.broken if complaint.startswith("endings")]
 
     def _start(self, modes):
         world = self.world = RecordedWorld(SERVERS, rules=self._rules, ledger=self.ledger)
@@ -98,7 +105,7 @@ class Night:
 
     def restart(self):
         self.wait(8, visitors=False)
-        self.world.end_run(crashes=self.random.random() < 0.5)
+        self._end_run(crashes=self.random.random() < 0.5)
         self.ledger.now += self.random.choice([1, 30])
         self._start(dict(self.world.modes))
 
@@ -134,7 +141,8 @@ class SharpAudit(Audit):
 
 
 def complaints(seed):
-    return list(SharpAudit(Night(seed).ledger).complaints())
+    night = Night(seed)
+    return [*night.miscounts[:1], *SharpAudit(night.ledger).complaints()]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -155,6 +163,8 @@ def test_an_outage_ends_though_its_server_leaves_the_list_while_it_recovers():
 @pytest.mark.parametrize(
     ("where", "name", "mistake", "complaint"),
     [
+        (Endings, "gave_up", lambda self, server, reason: self.lost(server or A, ""), "endings: "),
+        (Endings, "ended_by_server", lambda *_: None, "were accepted"),
         (witness.Witness, "review", lambda self: None, "cut_off: "),
         (incidents.IncidentTracker, "_resume", lambda self, record: None, "is told as two"),
         (incidents.IncidentTracker, "_note_quitters", lambda self, record: None, "gave_up: "),
