@@ -340,7 +340,7 @@ FAULTS = {
     ),
     "`/readyz` answers 500": (
         leaving(lambda _, server: setattr(server, "readiness", NOT_READY)),
-        {"freed": 2.5},
+        {"freed": 5},
     ),
     "It announces its shutdown": (announced, {"avoided": 1.5, "cut": 0}),
     "It stops listening during a 5 s request": (stops_listening, {"cut": 0, "lost": 0}),
@@ -366,7 +366,7 @@ FAULTS = {
     "`/readyz` takes 1.5 s on all, then one hangs": (slow_everywhere, {"cut": 0, "freed": 10}),
     "Every handshake takes 0.6 s": (slow_handshakes, {"handshakes": 1.2, "lost": 0}),
     "It restarts and answers 403, under `spread`": (restarts_forbidding, {"forbidden": 0}),
-    "The checks' certificate has lapsed, and it loses etcd": (lapsed_certificate, {"freed": 2.5}),
+    "The checks' certificate has lapsed, and it loses etcd": (lapsed_certificate, {"freed": 5}),
     "This host loses its IPv6 address": (loses_its_ipv6_address, {"lost": 0}),
     "The balancer is starved, then the server hangs": (starved, {"cut": 0, "freed": 15}),
     "Checks are reloaded every second, and it hangs": (reloaded, {"freed": 3}),

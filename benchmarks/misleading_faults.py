@@ -9,11 +9,15 @@ import time
 from contextlib import suppress
 from itertools import count as counting
 
-from benchmarks.faults import NEVER, freed, lost
+from benchmarks.faults import NEVER, close_new_ones, freed, lost
 from benchmarks.scene import WATCH
-from lbservice.cli.toy_server import READY
+from lbservice.cli.toy_server import NOT_READY, READY
 from tests.support.servers import Repeating, free_address
 from tests.support.waiting import wait_for
+
+
+def only_ours(play):
+    return lambda scene: play(scene) if scene.balancer == "lbservice" else {}
 
 
 def elsewhere(answers, server):
@@ -56,9 +60,8 @@ def odd_clients(first_bytes, at_once):
     return run
 
 
+@only_ours
 def stop_together(scene):
-    if scene.balancer != "lbservice":
-        return {}
     scene.start()
     clients = scene.keep_clients(8)
     for server in scene.servers:
@@ -181,9 +184,8 @@ def ports_run_out(scene):
     return cut | {"blamed": len({event["server"] for event in falls + scene.events("suspect")})}
 
 
+@only_ours
 def taken_over(scene):
-    if scene.balancer != "lbservice":
-        return {}
     # These can be reached, but are on no link of this host.
     scene.network.ip("route", "add", "local", "10.98.0.0/24", "dev", "lo")
     scene.servers[1:3] = [scene.add_server("far", free_address(f"10.98.0.{n}")) for n in (1, 2)]
@@ -196,7 +198,137 @@ def taken_over(scene):
     return {"far": sum(name == "far" for _, _, name in answers), "lost": lost(answers)}
 
 
+def common_stall(stall):
+    """Eight silent watches, and ten new connections a second."""
+
+    def run(scene):
+        scene.start()
+        watches, serving = scene.connect(8)
+        others = [server for server in scene.servers[:3] if server is not serving]
+        stalling = threading.Thread(target=stall, args=[scene, serving, others])
+        stalling.start()
+        scene.newcomers(22)
+        stalling.join()
+        cut = {"cut": sum(watch.is_closed for watch in watches)}
+        return cut | {"stampedes": len(scene.events("stampede"))} if scene.service else cut
+
+    return run
+
+
+def all_freeze(scene, serving, others):
+    for server in (serving, *others):
+        server.hang()
+    time.sleep(14)
+    for server in others:
+        server.revive()
+    time.sleep(0.3)
+    serving.revive()
+
+
+def cut_off(scene, serving, others):
+    for server in (serving, *others):
+        scene.network.vanish(server.address.host)
+    time.sleep(15)
+    scene.network.mend()
+
+
+def etcd_stalls(scene, serving, others):
+    """The watches' server is the first to notice, and the last to recover."""
+    steps = [([serving], NOT_READY, 2.6), (others, NOT_READY, 8), (others, READY, 2.6), ([serving], READY, 0)]
+    for servers, readiness, seconds in steps:
+        for server in servers:
+            server.readiness = readiness
+        time.sleep(seconds)
+
+
+def fail_their_server(scene, clients, fault):
+    """Returns that server, once all the clients are on another."""
+    server = next(server for server in scene.servers if server.name == clients[0].server)
+    fault(server)
+    wait_for(lambda: all(client.server not in (None, server.name) for client in clients))
+    time.sleep(2)
+    return server
+
+
+def stop(server):
+    server.stop()
+
+
+def blip(scene, server):
+    server.readiness = NOT_READY
+    scene.service.wait(lambda: scene.service.server(server)["failing"])
+    server.readiness = READY
+    time.sleep(3)
+
+
+@only_ours
+def drained_one_is_stopped(scene):
+    def drain_and_stop(server):
+        assert scene.service.act(server, "drain", timeout=0).status == 200
+        scene.service.wait(lambda: not scene.service.server(server)["connections"])
+        server.stop()
+        scene.service.wait_state(server, "FAILED")
+
+    scene.start()
+    clients = scene.keep_clients(8)
+    fail_their_server(scene, clients, stop)
+    fail_their_server(scene, clients, drain_and_stop)
+    return {"stampedes": len(scene.events("stampede"))}
+
+
+@only_ours
+def handover_between_failures(scene):
+    scene.start()
+    clients = scene.keep_clients(8)
+    fail_their_server(scene, clients, stop)
+    scene.service.take_over(env=scene.env)
+    fail_their_server(scene, clients, lambda server: server.hang())
+    return {"stampedes missed": int(not scene.events("stampede"))}
+
+
+@only_ours
+def idle_server_blips(scene):
+    scene.start()
+    clients = scene.keep_clients(8)
+    idle = fail_their_server(scene, clients, stop)
+    fail_their_server(scene, clients, lambda server: server.hang()).revive()
+    assert scene.events("stampede")
+    idle.revive()
+    time.sleep(240)
+    blip(scene, idle)
+    time.sleep(65)
+    return {"guards left on": int(not scene.events("steady"))}
+
+
+@only_ours
+def standby_is_listed_later(scene):
+    scene.default.readiness = READY
+    scene.start(1, with_default=True)
+    for _ in range(2):
+        blip(scene, scene.default)
+    time.sleep(305)
+    scene.service.set_servers(scene.servers[0], scene.default)
+    scene.service.wait_good(scene.default)
+    return {"held down": len(scene.events("hold-down"))}
+
+
+@only_ours
+def drops_its_clients(scene):
+    """As a PostgreSQL replica does while it recovers. The peers' HTTP checks would see it."""
+    for server in scene.servers:
+        server.tls = None
+    scene.start(2, tls=False, spread=True)
+    held, _ = scene.connect(30)
+    dropper = scene.servers[2]
+    close_new_ones(dropper)
+    scene.service.settings["pools"]["api"] |= {"servers": scene.servers[:3], "check": {"type": "tcp"}}
+    assert scene.service.reload().status == 200
+    scene.service.wait_good(dropper)
+    return {"dropped": lost([scene.ask() for _ in held])}
+
+
 _UNMOVED = {"steered": 0, "left behind": 0}
+_CALM = {"cut": 0, "stampedes": 0}
 FAULTS = {
     "A client sends five zero bytes, twice": (odd_clients(bytes(5), 1), _UNMOVED),
     "Four clients send `0x16` and wait, twice": (odd_clients(b"\x16", 4), _UNMOVED),
@@ -217,6 +349,14 @@ FAULTS = {
     ),
     "Short connections use up the local ports": (ports_run_out, {"cut": 0, "blamed": 0}),
     'Five take-overs, with `prefer = ["subnet"]`': (taken_over, {"far": 0, "lost": 0}),
+    "All servers freeze for 14 s, and the watches' resumes 0.3 s late": (common_stall(all_freeze), _CALM),
+    "This host is cut off for 15 s": (common_stall(cut_off), _CALM),
+    "etcd stalls, and the servers notice 2.6 s apart": (common_stall(etcd_stalls), _CALM),
+    "A server dies, and a drained one is then stopped": (drained_one_is_stopped, {"stampedes": 0}),
+    "A take-over comes between two failures": (handover_between_failures, {"stampedes missed": 0}),
+    "Under the guard, an idle server blips after 4 min": (idle_server_blips, {"guards left on": 0}),
+    "A standby fails twice, and is listed 5 min later": (standby_is_listed_later, {"held down": 0}),
+    "Under `spread`, one of three closes each new connection": (drops_its_clients, {"dropped": 10}),
 }
 # The first has only 50 ms to spare, and the second keeps the machine busy.
 ALONE = {slow_handshake_earlier, taken_over}
@@ -225,6 +365,9 @@ MEASURES = {
     "left behind": "left behind by a paced failback, of 8",
     "held down": "servers held down",
     "stampedes": "stampedes declared",
+    "stampedes missed": "stampedes missed",
+    "guards left on": "guards still on after 5 min",
+    "dropped": "new ones on it, of 30",
     "next waits": "the next client waits, seconds",
     "stuck": "longest wait of a new one, seconds",
     "blamed": "servers blamed",
