@@ -14,7 +14,7 @@ from lbservice.base.clock import sleep
 from lbservice.base.endings import ConnectionEnding
 from lbservice.base.totals import Totals
 from lbservice.proxy.stats import DIAL_BUCKETS
-from lbservice.registry.states import State, Status
+from lbservice.registry import State, Status
 from lbservice.reporting.build import VERSION
 from lbservice.reporting.reader import ServiceReader
 from lbservice.reporting.snapshot import PoolCounters, PoolSnapshot, RollState

@@ -13,7 +13,7 @@ from lbservice.config.credentials import Credentials
 from lbservice.config.settings import PoolSettings
 from lbservice.discovery.absences import AWAITED_FOR, Absences, Tell
 from lbservice.net.dial import Dialer
-from lbservice.registry.registry import Registry
+from lbservice.registry import Registry
 
 REMOVAL_DELAY = 3.0
 KEEP_DROPPED = 16

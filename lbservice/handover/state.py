@@ -14,7 +14,7 @@ from lbservice.handover.manifest import ExportedPool, Manifest
 from lbservice.handover.parcel import BadParcel, Parcel
 from lbservice.handover.policy import export_pool, restore_pool
 from lbservice.proxy.relay import TransferableRelay
-from lbservice.registry.events import Event, Kind
+from lbservice.registry import Event, Kind
 from lbservice.reporting.build import VERSION
 from lbservice.reporting.narration import log_event
 from lbservice.service.balancer import Balancer

@@ -10,7 +10,7 @@ from lbservice.base.clock import Clock, sleep
 from lbservice.base.outcome import Fault
 from lbservice.base.workers import spawn
 from lbservice.net.resolver import Resolver
-from lbservice.registry.registry import Registry
+from lbservice.registry import Registry
 
 MOST_ADDRESSES = 16
 # The resolver answers from memory between its lookups.

@@ -16,7 +16,7 @@ from lbservice.proxy.pacing import ResendBudget, WaitingRoom
 from lbservice.proxy.relay import Relay
 from lbservice.proxy.stats import DialStats
 from lbservice.proxy.tallies import Tallies
-from lbservice.registry.registry import Registry
+from lbservice.registry import Registry
 
 
 @dataclass(frozen=True, slots=True)

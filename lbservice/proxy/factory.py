@@ -17,8 +17,7 @@ from lbservice.proxy.endings import Closing
 from lbservice.proxy.gate import Gate
 from lbservice.proxy.table import CLOSING, NOT_PLACED, Table
 from lbservice.proxy.upkeep import Upkeep
-from lbservice.registry.events import CloseOrder, Reason
-from lbservice.registry.quiet import is_quiet
+from lbservice.registry import CloseOrder, Reason, is_quiet
 
 
 def _is_quiet(connection: Connection, now: float, pause: float) -> bool:

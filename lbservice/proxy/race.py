@@ -15,7 +15,7 @@ from lbservice.proxy.bugs import aborts_on_error
 from lbservice.proxy.context import ProxyContext
 from lbservice.proxy.endings import Closing
 from lbservice.proxy.gate import Gate
-from lbservice.registry.events import Kind, Tally
+from lbservice.registry import Kind, Tally
 
 
 class Waiter(Protocol):

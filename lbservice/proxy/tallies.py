@@ -4,8 +4,7 @@ from collections import Counter, defaultdict
 
 from lbservice.base.clock import Alarm, Clock
 from lbservice.base.token_bucket import TokenBucket
-from lbservice.registry.events import Kind, Tally
-from lbservice.registry.registry import Registry
+from lbservice.registry import Kind, Registry, Tally
 
 # Any client can cause these, for as long as it likes. So each is reported every second only for a burst, and
 # then at the slow pace, which earns the burst back once the flood is over.

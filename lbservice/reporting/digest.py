@@ -12,7 +12,7 @@ from twisted.internet.defer import Deferred
 
 from lbservice.base.clock import Clock, sleep
 from lbservice.base.errors import Unavailable
-from lbservice.registry.events import Kind
+from lbservice.registry import Kind
 from lbservice.reporting.incidents import IncidentTracker
 from lbservice.reporting.period import EndingsLog, Period, add_up
 from lbservice.reporting.snapshot import IncidentSnapshot

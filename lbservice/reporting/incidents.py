@@ -9,8 +9,7 @@ from msgspec.structs import replace
 from lbservice.base.endings import WHILE_STALLED, ConnectionEnding
 from lbservice.base.outcome import Outcome
 from lbservice.base.whereabouts import Whereabouts
-from lbservice.registry.events import Kind, Reason
-from lbservice.registry.states import GOOD_STATES, State
+from lbservice.registry import GOOD_STATES, Kind, Reason, State
 from lbservice.reporting.outages import OF_A_SERVER, Crash, Incident, Outage, is_first_sight
 from lbservice.reporting.snapshot import OutageEnding
 from lbservice.store.records import CRASHED, NoteKind, ReachKind, Record, RunKind, ending_of

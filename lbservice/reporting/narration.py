@@ -8,8 +8,7 @@ from lbservice.base.log import Log
 from lbservice.base.outcome import Outcome
 from lbservice.base.text import span
 from lbservice.proxy.connection import Connection
-from lbservice.registry.events import Event, Kind, Reason
-from lbservice.registry.states import FAILED, State
+from lbservice.registry import FAILED, Event, Kind, Reason, State
 
 _MOST_LISTED = 100
 _OPENINGS = {

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from lbservice.base.outcome import Outcome
-from lbservice.registry.events import Kind
-from lbservice.registry.states import State
+from lbservice.registry import Kind, State
 from lbservice.reporting.snapshot import OutageEnding
 from lbservice.store.records import Record
 

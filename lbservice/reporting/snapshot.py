@@ -12,8 +12,7 @@ from msgspec import Meta, Struct
 
 from lbservice.base.endings import ConnectionEnding
 from lbservice.proxy.stats import DialStats
-from lbservice.registry.rules import Policy
-from lbservice.registry.states import State, Status
+from lbservice.registry import Policy, State, Status
 from lbservice.reporting.pods import EndpointSnapshot, PodCounts, PodsSnapshot
 
 

@@ -7,8 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from lbservice.base.whereabouts import Whereabouts
-from lbservice.registry.events import Kind
-from lbservice.registry.states import State
+from lbservice.registry import Kind, State
 from lbservice.store.records import NoteKind, Record, RunKind
 
 NOT_RUNNING, ABSENT, UNKNOWN = "not running", "not in the pool", "no record"

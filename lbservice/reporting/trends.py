@@ -10,7 +10,7 @@ import msgspec
 
 from lbservice.base.address import Address
 from lbservice.base.clock import Alarm, Clock
-from lbservice.registry.events import Event, Kind
+from lbservice.registry import Event, Kind
 from lbservice.reporting.series import Checks, Gauge
 
 _COUNT_EVERY = 0.5

@@ -7,8 +7,7 @@ from lbservice.base.address import Address
 from lbservice.base.clock import Alarm, Clock
 from lbservice.pods.flows import Flows
 from lbservice.proxy.factory import ProxyFactory
-from lbservice.registry.events import CloseOrder
-from lbservice.registry.registry import Registry
+from lbservice.registry import CloseOrder, Registry
 
 _RETRY_UNMET_ORDER = 1.0
 

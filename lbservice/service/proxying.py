@@ -8,7 +8,7 @@ from lbservice.net.dial import Dial
 from lbservice.proxy.connection import Connection
 from lbservice.proxy.context import HelloWatcher, Limits, ProxyContext
 from lbservice.proxy.factory import ProxyFactory
-from lbservice.registry.registry import Registry
+from lbservice.registry import Registry
 from lbservice.reporting.narration import RefusalDigest, log_connection
 from lbservice.service.resources import ProcessResources
 

@@ -12,8 +12,7 @@ from lbservice.config.configuration import needs_interfaces
 from lbservice.config.preference import Nearness, Preference
 from lbservice.config.settings import PoolSettings
 from lbservice.net.interfaces import Interfaces, host_interfaces
-from lbservice.registry.registry import Registry
-from lbservice.registry.rules import Policy, Rules
+from lbservice.registry import Policy, Registry, Rules
 
 _LOOK_EVERY = 5.0
 _LOOPBACK = ip_network("127.0.0.0/8")

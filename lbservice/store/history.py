@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from lbservice.base.clock import WallClock
-from lbservice.registry.events import Event, Kind
+from lbservice.registry import Event, Kind
 from lbservice.store.query import Query
 from lbservice.store.records import Record
 from lbservice.store.store import Store

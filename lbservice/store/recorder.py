@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from lbservice.base.clock import WallClock
-from lbservice.registry.events import Event, Kind
+from lbservice.registry import Event, Kind
 from lbservice.store.history import History
 from lbservice.store.records import CRASHED, RunKind, SavedRun
 from lbservice.store.store import Store

@@ -1,9 +1,12 @@
 """A registry that takes over from another's state. The simulator tries that at every step of its runs."""
 
+import zlib
+
 import msgspec
 import pytest
 
-from lbservice.registry import Kind
+from lbservice.registry import STATE_VERSION, Kind
+from lbservice.registry.state import PoolState
 from tests.support.world import A, B, C, Mode, busy
 
 
@@ -60,3 +63,18 @@ def test_a_state_that_cannot_be_read_changes_nothing():
     with pytest.raises(msgspec.DecodeError):
         world.registry.take_over(before[:-9], {}, world.clock.now)
     assert world.registry.export() == before
+
+
+def field_names(kind):
+    """Of every record that a value of this type can hold."""
+    fields = getattr(kind, "fields", ())
+    parts = [*(field.type for field in fields), *getattr(kind, "types", ())]
+    parts += filter(None, (getattr(kind, name, None) for name in ("item_type", "value_type")))
+    return {f"{kind.cls.__name__}.{field.name}" for field in fields}.union(*map(field_names, parts))
+
+
+def test_the_states_version_changes_with_its_fields():
+    names = sorted(field_names(msgspec.inspect.type_info(PoolState)))
+    assert "Trouble.since" in names
+    advice = "put the new checksum here; if the old fields were in a release, raise STATE_VERSION too"
+    assert (STATE_VERSION, zlib.crc32(" ".join(names).encode())) == (1, 873680756), advice

@@ -9,8 +9,7 @@ from lbservice.proxy.capacity import Descriptors
 from lbservice.proxy.context import Limits
 from lbservice.proxy.gate import Gate
 from lbservice.proxy.race import Race
-from lbservice.registry.events import Kind
-from lbservice.registry.states import FAILED, PREFERRED
+from lbservice.registry import FAILED, PREFERRED, Kind
 from tests.support.world import HELLO, A, B, C, D, Mode, World
 
 

@@ -3,8 +3,7 @@
 import msgspec
 import pytest
 
-from lbservice.registry.events import Event, Kind
-from lbservice.registry.states import FAILED
+from lbservice.registry import FAILED, Event, Kind
 from lbservice.reporting.trends import Trends, scale_for
 from tests.support.world import A, FakeClock
 

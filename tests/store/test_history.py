@@ -9,7 +9,7 @@ from twisted.internet.defer import Deferred
 
 from lbservice.base.address import Address
 from lbservice.base.errors import Unavailable
-from lbservice.registry.events import Event, Kind
+from lbservice.registry import Event, Kind
 from lbservice.store import database, store
 from lbservice.store.query import Query
 from lbservice.store.records import load_drains

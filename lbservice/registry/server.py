@@ -1,5 +1,0 @@
-"""An earlier home of ``Drain``."""
-
-from lbservice.registry.state import Drain
-
-__all__ = ["Drain"]
