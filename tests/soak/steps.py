@@ -1,6 +1,7 @@
 """Runs the simulation for a million steps, on every core."""
 
 import argparse
+import gc
 import itertools
 import os
 import random
@@ -25,6 +26,8 @@ BATCH = settings(
 
 
 def work(first_seed, steps):
+    # Each run makes millions of short-lived objects, and the usual pace of collections costs much time.
+    gc.set_threshold(50_000)
     for number in itertools.count(first_seed):
         try:
             run_state_machine_as_test(seed(number)(lambda: Machine()), settings=BATCH)

@@ -104,8 +104,13 @@ class Mode(Enum):
     VANISHED = "answers no packet"
     NO_SOURCE = "this node has lost the address that reached it"
 
+    # Enum's own is written in Python, and the simulator looks modes up all the time.
+    __hash__ = object.__hash__
+
 
 _SILENT = (Mode.HUNG, Mode.VANISHED, Mode.DEAD, Mode.NO_SOURCE)
+_DEAF_TO_CHECKS = {Mode.HUNG, Mode.VANISHED, Mode.NO_SOURCE, Mode.OVERLOADED}
+_DEAF_TO_NEW_CHECKS = _DEAF_TO_CHECKS | {Mode.NEW_ONES_HANG, Mode.ONLY_SHAKES_HANDS}
 _CHECK_ANSWERS = {
     Mode.UNAUTHORIZED: Outcome.UNAUTHORIZED,
     Mode.NOT_READY: Outcome.ERROR,
@@ -214,9 +219,7 @@ class FakeProbe:
     async def _ask(self, is_new, misses):
         """A server that changes in the middle of a check answers it as it then is, or not at all."""
         world, address, mode = self._world, self._address, None
-        deaf = {*_SILENT, Mode.OVERLOADED, *[Mode.NEW_ONES_HANG, Mode.ONLY_SHAKES_HANDS] * is_new} - {
-            Mode.DEAD
-        }
+        deaf = _DEAF_TO_NEW_CHECKS if is_new else _DEAF_TO_CHECKS
         delays = dict.fromkeys((Mode.SLOW_CHECKS, Mode.SLOW_ERRORS), world.slow_check)
         delays[Mode.SLOW_HANDSHAKES] = 0.6 if is_new else LATENCY
         while mode is not world.mode(address):
