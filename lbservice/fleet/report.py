@@ -3,6 +3,7 @@
 Releases share this format. Add fields only with a default, and expect words that a later release invents.
 """
 
+import heapq
 import math
 from collections.abc import Sequence
 from enum import StrEnum
@@ -140,10 +141,13 @@ def worst_moment(outages: Sequence[OutageReport]) -> OutageReport:
     """The first outage at whose beginning the most were under way. Its incident's costs are told with it."""
     if len(outages) == 1:
         return outages[0]
+    # The ends of the outages that are under way, as a heap.
     ends: list[float] = []
     worst, most = outages[0], 0
     for outage in sorted(outages, key=lambda outage: (outage.began, outage.server)):
-        ends = [end for end in ends if end >= outage.began] + [outage.ended or math.inf]
+        while ends and ends[0] < outage.began:
+            heapq.heappop(ends)
+        heapq.heappush(ends, outage.ended or math.inf)
         if len(ends) > most:
             worst, most = outage, len(ends)
     return worst

@@ -5,7 +5,7 @@ import re
 from tests.support.service import QUICK
 
 
-def test_the_api_and_the_page_give_what_the_clients_met(make_server, make_service, hold):
+def test_the_api_the_page_and_the_metrics_give_what_the_clients_met(make_server, make_service, hold):
     first, second = make_server("first"), make_server("second")
     service = make_service({"servers": [first, second], "check": QUICK}).start()
     service.wait_good(first, second).act(first, "failback")
@@ -27,6 +27,10 @@ def test_the_api_and_the_page_give_what_the_clients_met(make_server, make_servic
     assert 0 < found["known"] < 600 and found["known_share"] < 0.001
     page = service.request("GET", "/pools/api").text
     assert re.search(r'In all</th>.*<td class="number">3</td>', page, re.DOTALL)
+
+    metrics = service.request("GET", "/metrics").text
+    assert f'lbservice_totals_connections{{ending="moved",name="api",server="{first}"}} 3.0' in metrics
+    assert f'lbservice_totals_outages{{name="api",planned="false",server="{first}"}} 1.0' in metrics
 
     for since, cause in (("2999-01-01", "in the future"), ("90d", "30 d at most")):
         answer = service.request("GET", f"/api/pools/api/totals?since={since}")
