@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, field
 from lbservice.admin.server import Request
 from lbservice.base.text import printable, rfc3339
 from lbservice.net.tunnel import OutboundProxy
-from lbservice.registry.events import Kind
+from lbservice.registry import Kind
 from lbservice.reporting.snapshot import IncidentSnapshot, PoolSnapshot, ServerSnapshot, StateName, Time
 from lbservice.store.records import KINDS, Record
 
@@ -36,7 +36,7 @@ class ChangedServer(ServerSnapshot, frozen=True, kw_only=True):
 
 
 class Event(Struct, omit_defaults=True):
-    """Its server is empty if it concerns the whole pool."""
+    """One entry of the history. Its server is empty if it concerns the whole pool."""
 
     id: int
     time: Time
@@ -50,7 +50,9 @@ class Event(Struct, omit_defaults=True):
     count: int | None = None
     actor: str | None = None
     cause: Annotated[str | None, Meta(description="How a check or a dial failed, such as timeout.")] = None
-    began: Annotated[Time | None, Meta(description="When the trouble, or the paced closing, began.")] = None
+    began: Annotated[
+        Time | None, Meta(description="When the trouble began, or the gradual closing of connections.")
+    ] = None
 
     @classmethod
     def of(cls, record: Record) -> "Event":

@@ -30,9 +30,9 @@ _ERRORS = {
     401: "A token is needed.",
     403: "The token, the Host or the Origin is not allowed.",
     404: "There is no such pool or server.",
-    409: "The present state forbids it.",
+    409: "The request is refused as things stand. The error says why.",
     413: "The body is over 64 KiB.",
-    503: "It cannot be stored or served just now.",
+    503: "The change cannot be stored, or the answer cannot be given, just now.",
 }
 
 
@@ -81,19 +81,23 @@ def _paths(operations: _Operations) -> dict[str, Schema]:
         "type": "integer",
         "minimum": 1,
         "maximum": 10**9,
-        "description": f"100 by default. A page holds {MAX_PAGE} at most.",
+        "description": f"How many to list. The default is 100, and a page holds {MAX_PAGE} at most.",
     }
     paging = [_parameter("limit", "query", limit), _parameter("before", "query", _EVENT_ID)]
     moment = {"type": "string", "format": "moment", "examples": ["2026-03-01T12:00:00Z", "2h"]}
     paging += [_parameter("since", "query", moment), _parameter("until", "query", moment)]
-    period = [_parameter("since", "query", moment | {"description": "30 days ago by default."})]
+    period = [
+        _parameter(
+            "since", "query", moment | {"description": "When the period begins. The default is 30 days ago."}
+        )
+    ]
     events = [*paging, _parameter("kind", "query", {"enum": list(KINDS)})]
     client = {"type": "string", "format": "ip-and-port", "examples": ["127.0.0.1:50312"]}
     filters = {"server": bodies.ADDRESS, "client": client, "limit": limit, "after": _EVENT_ID}
     listing = [_parameter(name, "query", schema) for name, schema in filters.items()]
     resume = [_parameter("Last-Event-ID", "header", _EVENT_ID)]
     text, stream = {"text/plain": {"schema": _TEXT}}, {"text/event-stream": {"schema": _TEXT}}
-    rehearse = "Rehearse the change, and change nothing."
+    rehearse = "Say what the change would do, and change nothing."
     changes = {}
     for kind, parent in ROUTES:
         answer = documents.ChangedPool if parent == pool else documents.ChangedServer
@@ -102,25 +106,51 @@ def _paths(operations: _Operations) -> dict[str, Schema]:
         changes[kind.preview_path(parent)] = {"post": change(rehearse, Preview, kind.body_type)}
 
     return {
-        "/api/pools": {"get": read("Every pool.", documents.Pools)},
-        pool: {"get": read("One pool.", PoolSnapshot, 400, 404)},
-        f"{pool}/history": {"get": read("Newest first.", documents.History, 400, 404, 503, takes=events)},
-        f"{pool}/incidents": {"get": read("Newest first.", documents.Incidents, 400, 404, 503, takes=paging)},
-        f"{pool}/totals": {"get": read("What a period cost.", Totals, 400, 404, 503, takes=period)},
-        f"{pool}/connections": {"get": read("Oldest first.", Connections, 400, 404, takes=listing)},
-        server: {"get": read("One server.", ServerSnapshot, 400, 404)},
-        f"{server}/history": {"get": read("Newest first.", documents.History, 400, 404, 503, takes=events)},
-        f"{server}/drill": {"post": change("Record a drill.", documents.ChangedServer, bodies.DrillBody)},
+        "/api/pools": {"get": read("Get every pool.", documents.Pools)},
+        pool: {"get": read("Get one pool.", PoolSnapshot, 400, 404)},
+        f"{pool}/history": {
+            "get": read("List its events, newest first.", documents.History, 400, 404, 503, takes=events)
+        },
+        f"{pool}/incidents": {
+            "get": read(
+                "List the pool's incidents, newest first.", documents.Incidents, 400, 404, 503, takes=paging
+            )
+        },
+        f"{pool}/totals": {
+            "get": read(
+                "Add up a period's outages and ended connections.", Totals, 400, 404, 503, takes=period
+            )
+        },
+        f"{pool}/connections": {
+            "get": read(
+                "List the pool's open connections, oldest first.", Connections, 400, 404, takes=listing
+            )
+        },
+        server: {"get": read("Get one server.", ServerSnapshot, 400, 404)},
+        f"{server}/history": {
+            "get": read("List its events, newest first.", documents.History, 400, 404, 503, takes=events)
+        },
+        f"{server}/drill": {
+            "post": change(
+                "Record in the history that a drill begins.", documents.ChangedServer, bodies.DrillBody
+            )
+        },
         **changes,
         "/api/reload/preview": {"post": change(rehearse, ReloadPreview)},
-        "/api/reload": {"post": change("Read the file again.", documents.ChangedPools)},
-        "/api/login-link": {"post": change("A link that logs a browser in, once.", documents.LoginLink)},
-        "/api/events": {"get": read("Each data line is an Event.", stream, 400, 503, takes=resume)},
-        "/api/settings": {"get": read("For bug reports; its fields may change.", operations.json(dict))},
-        "/api/openapi.json": {"get": read("This description.", operations.json(dict))},
-        "/metrics": {"get": read("Prometheus metrics.", text)},
-        "/healthz": {"get": read("The process is alive.", text) | {"security": []}},
-        "/readyz": {"get": read("Every pool has a good server.", text, 503) | {"security": []}},
+        "/api/reload": {"post": change("Read the settings file again.", documents.ChangedPools)},
+        "/api/login-link": {"post": change("Make a link that logs a browser in, once.", documents.LoginLink)},
+        "/api/events": {
+            "get": read("Stream the events. Each data line is an Event.", stream, 400, 503, takes=resume)
+        },
+        "/api/settings": {
+            "get": read("Get the settings, for a bug report. The fields may change.", operations.json(dict))
+        },
+        "/api/openapi.json": {"get": read("Get this description of the API.", operations.json(dict))},
+        "/metrics": {"get": read("Get the Prometheus metrics.", text)},
+        "/healthz": {"get": read("Answers 200 while the process is alive.", text) | {"security": []}},
+        "/readyz": {
+            "get": read("Answers 200 if every pool has a good server.", text, 503) | {"security": []}
+        },
     }
 
 

@@ -64,12 +64,14 @@ ENDING_WORDS = tuple(name.replace("_", " ") for name in Endings.__struct_fields_
 
 
 class ServerTotals(Struct, frozen=True):
-    """In a fleet, its outages and its time down are those of the node that saw the most."""
+    """One server's totals. In a fleet, its outages and time down are those of the node that saw the most."""
 
     server: Annotated[str | None, Meta(description="Null for the connections that belong to no one server.")]
-    outages: Annotated[int, Meta(description="Without planned outages and drills.")]
-    planned: Annotated[int, Meta(description="Outages while it was drained.")]
-    down: Annotated[float, Meta(description="Seconds in outages, without planned ones and drills.")]
+    outages: Annotated[int, Meta(description="The server's outages, not counting planned ones or drills.")]
+    planned: Annotated[int, Meta(description="The server's outages while it was drained.")]
+    down: Annotated[
+        float, Meta(description="Seconds that it was down, not counting planned outages or drills.")
+    ]
     availability: Annotated[float | None, Meta(description="The share of the known time that it was up.")]
     endings: Endings
 
@@ -79,15 +81,19 @@ class Totals(Struct, frozen=True):
 
     since: Annotated[str, Meta(extra_json_schema={"format": "date-time"})]
     until: Annotated[str, Meta(extra_json_schema={"format": "date-time"})]
-    known: Annotated[float, Meta(description="Seconds in which lbservice ran, and whose history is held.")]
+    known: Annotated[
+        float, Meta(description="Seconds of the period for which lbservice ran and still has its history.")
+    ]
     known_share: Annotated[float, Meta(description="The share of the period that is known, from 0 to 1.")]
     cut_off: Annotated[float, Meta(description="Seconds in which no server worked.")]
     stalled: Annotated[float, Meta(description="Seconds in which lbservice itself was frozen.")]
     availability: Annotated[
         float | None,
-        Meta(description="The share of the known time that was neither of those. Null if none is known."),
+        Meta(
+            description="The share of `known` that was neither `cut_off` nor `stalled`. Null if `known` is 0."
+        ),
     ]
-    at_least: Annotated[bool, Meta(description="More connections may have ended than were counted.")]
+    at_least: Annotated[bool, Meta(description="True if more connections may have ended than were counted.")]
     outages: int
     planned: int
     endings: Endings

@@ -45,7 +45,7 @@ class _Token(NamedTuple):
     def header_for(self, connection: http.client.HTTPConnection) -> bytes:
         secret = read_token(Path(self.file))
         if not self._may_travel(connection):
-            raise BadInput(f"the one in {self.file} is not sent unencrypted to another host")
+            raise BadInput(f"the token in {self.file} is not sent unencrypted to another host")
         return f"Bearer {secret}".encode()
 
     def _may_travel(self, connection: http.client.HTTPConnection) -> bool:

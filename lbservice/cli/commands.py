@@ -36,31 +36,35 @@ COMMANDS = {
         "show the events of a pool or of one server, newest first",
         "10.0.0.1:6443 --kind closed --since 2h",
     ),
-    "incidents": Command("cli.history", "tell each stretch of trouble in a few sentences", "--since 24h"),
+    "incidents": Command(
+        "cli.history", "describe each incident, and what it cost the clients", "--since 24h"
+    ),
     "totals": Command(
-        "cli.totals", "add up what a period cost: outages, availability and connections", "--since 7d"
+        "cli.totals", "add up a period's outages, availability and ended connections", "--since 7d"
     ),
     "report": Command("cli.report", "write one file for a bug report", "--output report.json"),
     "drain": Command(
         "cli.remote",
-        "give a server no new connection, and close its open ones at a deadline",
+        "take a server out of use, and close its connections at a deadline",
         "10.0.0.1:6443 --timeout 30s --reason upgrade --wait",
     ),
-    "undrain": Command("cli.remote", "lift a drain", "10.0.0.1:6443 --wait"),
+    "undrain": Command("cli.remote", "put a drained server back into use", "10.0.0.1:6443 --wait"),
     "forget": Command(
-        "cli.remote", "stop counting a server that is gone for good as missing", "10.0.0.1:6443"
+        "cli.remote", "stop waiting for a missing server that is gone for good", "10.0.0.1:6443"
     ),
     "failback": Command("cli.remote", "move every connection to one server", "10.0.0.1:6443 --over 30s"),
     "set-servers": Command("cli.remote", "replace a pool's list of servers", "10.0.0.1:6443 10.0.0.2:6443"),
-    "set-default": Command("cli.remote", "set or clear the server that a pool falls back on", "--none"),
+    "set-default": Command(
+        "cli.remote", "set or clear the server to use when no listed one is good", "--none"
+    ),
     "drill": Command(
         "cli.drill", "prove failover, by making a server look hung to this node alone", "--for 15s --dry-run"
     ),
     "login": Command("cli.remote", "print a link that logs a browser in, once", "--state-dir state"),
-    "reload": Command("cli.remote", "make the service read its file again", "--state-dir state"),
+    "reload": Command("cli.remote", "make the service read its settings file again", "--state-dir state"),
     "roll": Command(
         FLEET_ONLY,
-        "drain each server of a fleet in turn, run a command for it, and bring it back",
+        "restart or upgrade the API servers one at a time, draining each on every node",
         """--fleet --exec 'ssh "$LBSERVICE_HOST" sudo ./upgrade' --reason upgrade""",
     ),
     "dashboard": Command(
@@ -70,23 +74,27 @@ COMMANDS = {
         "cli.run", "run the service in the foreground, with no pid file", "--config lbservice.toml"
     ),
     "check-config": Command(
-        "cli.service", "read the settings and the files that they name", "--config lbservice.toml"
+        "cli.service", "check the settings and the files that they name", "--config lbservice.toml"
     ),
     "doctor": Command(
         "cli.doctor",
-        "try the settings once, and explain what is wrong",
+        "try each server once, and explain what is wrong",
         "--kubeconfig /etc/kubernetes/kubelet.conf",
     ),
-    "adopt": Command("cli.adopt", "put this node's kubelet behind the service, or take it out", "--dry-run"),
+    "adopt": Command("cli.adopt", "point this node's kubelet at lbservice, or undo that", "--dry-run"),
     "demo": Command("cli.demo", "run the service in front of local servers that you can break", ""),
     "completion": Command("cli.completion", "print a script that completes commands and flags", "bash"),
 }
 # These take the service's own flags, which Twisted parses.
 WITH_SERVICE_FLAGS = ("run", "check-config", "doctor")
 _WITHOUT_CLIENT = (*WITH_SERVICE_FLAGS, "adopt", "dashboard", "demo", "completion")
-_EXIT_CODES = (
-    "exit codes:\n  0 done, 1 refused or failed, 2 bad usage, 3 unreachable, 4 --wait ran out of time"
-)
+_EXIT_CODES = """\
+exit codes:
+  0  done
+  1  refused or failed
+  2  bad usage
+  3  the service, or with --fleet the API server, cannot be reached
+  4  a wait ran out of time"""
 
 
 class _Parser(ArgumentParser):
@@ -104,12 +112,16 @@ def find(module: str, name: str) -> Any:
 def _add_client_flags(parser: ArgumentParser) -> None:
     # SUPPRESS lets these stand before the command as well as after it.
     flags = parser.add_argument_group("talking to the service", argument_default=SUPPRESS)
-    flags.add_argument("--admin", metavar="ADDRESS", help="the admin site, as host:port or a URL")
-    flags.add_argument("--state-dir", metavar="DIR", help="where to find the admin site's address and token")
-    flags.add_argument("--token-file", metavar="FILE", help="the admin token, if it is not there")
-    flags.add_argument("--ca", metavar="FILE", help="verifies an https admin site")
-    flags.add_argument("--pool", metavar="NAME", help="needed when there are several")
-    flags.add_argument("--json", action="store_true", help="print the API's answer")
+    flags.add_argument("--admin", metavar="ADDRESS", help="the admin site's address, as host:port or a URL")
+    flags.add_argument(
+        "--state-dir", metavar="DIR", help="the service's state folder, which holds its address and token"
+    )
+    flags.add_argument(
+        "--token-file", metavar="FILE", help="a file with the admin token (default: the state folder's)"
+    )
+    flags.add_argument("--ca", metavar="FILE", help="the CA bundle with which to verify an https admin site")
+    flags.add_argument("--pool", metavar="NAME", help="which pool, if the service has several")
+    flags.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def _describe_service_flags(command: str, parser: ArgumentParser) -> None:
@@ -149,7 +161,9 @@ def make_parser(in_use: Collection[str]) -> ArgumentParser:
             _add_client_flags(parser)
         if name in fleet_flags.COMMANDS:
             group = parser.add_argument_group("the whole fleet")
-            group.add_argument("--fleet", action="store_true", help="on every node, through Kubernetes")
+            group.add_argument(
+                "--fleet", action="store_true", help="act on every node, through the Kubernetes API"
+            )
             fleet_flags.add_flags(name, group)
             parser.set_defaults(fleet_only=group._group_actions)
     return top

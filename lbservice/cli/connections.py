@@ -17,10 +17,14 @@ _USUAL_LIMIT = 100
 
 def connections_flags(parser: ArgumentParser) -> None:
     parser.add_argument("server", metavar="SERVER", nargs="?", help=f"{SERVER_HELP} (default: all servers)")
-    parser.add_argument("--client", metavar="IP:PORT", type=typed(values.address), help="only this client's")
+    parser.add_argument(
+        "--client", metavar="IP:PORT", type=typed(values.address), help="show only this client's connection"
+    )
     limit = typed(values.integer(1, 1000))
-    parser.add_argument("--limit", type=limit, default=_USUAL_LIMIT, help=f"default: {_USUAL_LIMIT}")
-    parser.add_argument("--after", metavar="ID", help="go on where the page before ended")
+    parser.add_argument(
+        "--limit", type=limit, default=_USUAL_LIMIT, help=f"show at most this many (default: {_USUAL_LIMIT})"
+    )
+    parser.add_argument("--after", metavar="ID", help="show the next page; the page before it gives the ID")
 
 
 def connections(arguments: Namespace) -> int:

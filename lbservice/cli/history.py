@@ -11,16 +11,21 @@ from lbservice.terminal.arguments import typed
 from lbservice.terminal.exits import Exit
 from lbservice.terminal.output import finish, say, table
 
-_MOMENT = "a time such as 2026-03-01T12:00Z, or how long ago, such as 2h"
+_MOMENT = "start at this time, such as 2026-03-01T12:00Z, or this long ago, such as 2h"
 
 
 def _paging_flags(parser: ArgumentParser, usual: int) -> None:
     parser.add_argument(
-        "--limit", type=typed(values.integer(1, 1000)), default=usual, help=f"default: {usual}"
+        "--limit",
+        type=typed(values.integer(1, 1000)),
+        default=usual,
+        help=f"show at most this many (default: {usual})",
     )
-    parser.add_argument("--before", metavar="ID", help="only those older than this one")
+    parser.add_argument(
+        "--before", metavar="ID", help="show only those that are older than the one with this id"
+    )
     parser.add_argument("--since", metavar="TIME", help=_MOMENT)
-    parser.add_argument("--until", metavar="TIME", help="the same forms as --since")
+    parser.add_argument("--until", metavar="TIME", help="end at this time, written as for --since")
 
 
 def _ask(arguments: Namespace, what: str, *more_keys: str) -> Any:
@@ -45,7 +50,7 @@ def history_flags(parser: ArgumentParser) -> None:
         "server", metavar="SERVER", nargs="?", help=f"{SERVER_HELP} (default: the whole pool)"
     )
     _paging_flags(parser, 50)
-    parser.add_argument("--kind", help="only events of this kind, such as transition or closed")
+    parser.add_argument("--kind", help="show only events of this kind, such as transition or closed")
 
 
 def _event_row(event: Any) -> list[str]:

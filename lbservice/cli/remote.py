@@ -22,7 +22,7 @@ from lbservice.terminal.output import finish, note, say, table
 _POLL = 0.25
 _DRAIN_MARGIN = 30.0
 WAIT_FOR_GOOD = 300.0
-SERVER_HELP = "host:port, or a host that only one server has"
+SERVER_HELP = "the server, as host:port; the host is enough if no other server has it"
 
 
 def _seconds_until(timestamp: str) -> float:
@@ -37,7 +37,9 @@ def get_pools(client: Client, arguments: Namespace) -> list[Any]:
 
 def only_pool(pools: list[Any]) -> Any:
     if len(pools) > 1:
-        raise BadInput(f"say which pool with --pool: {', '.join(pool['name'] for pool in pools)}")
+        raise BadInput(
+            f"there are several pools; choose one with --pool: {', '.join(pool['name'] for pool in pools)}"
+        )
     return pools[0]
 
 
@@ -191,16 +193,25 @@ def _wait(
 
 def _wait_flags(parser: ArgumentParser, goal: str) -> None:
     parser.add_argument("server", metavar="SERVER", help=SERVER_HELP)
-    parser.add_argument("--wait", action="store_true", help=f"return when the server is {goal}")
-    parser.add_argument("--wait-timeout", type=duration, metavar="DURATION", help="give up after this long")
+    parser.add_argument("--wait", action="store_true", help=f"wait until the server is {goal}")
+    parser.add_argument(
+        "--wait-timeout",
+        type=duration,
+        metavar="DURATION",
+        help="stop waiting after this long; the change stays in force",
+    )
     _dry_run_flag(parser)
 
 
 def drain_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--timeout", type=duration, help="the deadline; 0 is now (default: drain_timeout)")
-    parser.add_argument("--over", type=duration, help="spread the closings over this long")
-    parser.add_argument("--reason", type=typed(values.reason), help="for the history")
-    parser.add_argument("--force", action="store_true", help="even if no other server works, now or later")
+    parser.add_argument(
+        "--timeout",
+        type=duration,
+        help="how long open connections may stay, such as 30s or 0 (default: the pool's drain_timeout)",
+    )
+    parser.add_argument("--over", type=duration, help="close the connections gradually, over this long")
+    parser.add_argument("--reason", type=typed(values.reason), help="a note to keep in the history")
+    parser.add_argument("--force", action="store_true", help="drain it even if no other server works")
     _wait_flags(parser, "empty")
 
 
@@ -272,8 +283,13 @@ def forget(arguments: Namespace) -> int:
 
 
 def failback_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("server", metavar="SERVER", nargs="?", help="default: the active or best server")
-    parser.add_argument("--over", type=duration, help="spread the closings over this long")
+    parser.add_argument(
+        "server",
+        metavar="SERVER",
+        nargs="?",
+        help="the server to move to (default: the active one, or else the best)",
+    )
+    parser.add_argument("--over", type=duration, help="close the connections gradually, over this long")
     _dry_run_flag(parser)
 
 
@@ -293,7 +309,7 @@ def failback(arguments: Namespace) -> int:
 
 def set_servers_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "servers", metavar="ADDRESS", nargs="+", type=typed(values.addresses), help="host:port"
+        "servers", metavar="ADDRESS", nargs="+", type=typed(values.addresses), help="a server, as host:port"
     )
     _dry_run_flag(parser)
 
@@ -310,8 +326,10 @@ def set_servers(arguments: Namespace) -> int:
 
 def set_default_flags(parser: ArgumentParser) -> None:
     choice = parser.add_mutually_exclusive_group(required=True)
-    choice.add_argument("address", metavar="ADDRESS", nargs="?", type=typed(values.address), help="host:port")
-    choice.add_argument("--none", action="store_true", help="have no default server")
+    choice.add_argument(
+        "address", metavar="ADDRESS", nargs="?", type=typed(values.address), help="a server, as host:port"
+    )
+    choice.add_argument("--none", action="store_true", help="leave the pool with no default server")
     _dry_run_flag(parser)
 
 

@@ -23,7 +23,10 @@ _PACKAGES = ("lbservice", "twisted", "klein", "pyopenssl", "cryptography", "msgs
 
 def report_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "-o", "--output", metavar="FILE", help="- is standard output (default: lbservice-report-TIME.json)"
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="the file to write, or - for standard output (default: lbservice-report-TIME.json)",
     )
 
 

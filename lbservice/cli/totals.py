@@ -17,7 +17,8 @@ def totals_flags(parser: ArgumentParser) -> None:
         "--since",
         metavar="TIME",
         default=f"{USUAL_DAYS}d",
-        help=f"a time such as 2026-03-01T12:00Z, or how long ago, such as 2h (default: {USUAL_DAYS}d)",
+        help="start at this time, such as 2026-03-01T12:00Z, or this long ago, such as 7d"
+        f" (default: {USUAL_DAYS}d)",
     )
 
 

@@ -85,40 +85,50 @@ class Flags(usage.Options):
     longdesc = "A failover load balancer for Kubernetes API servers, etcd and other TCP services."
 
     optParameters = (
-        ("config", None, None, "The TOML file. Without it, the flags describe one pool."),
+        ("config", None, None, "The settings file, in TOML. Without it, the flags describe one pool."),
         ("name", None, None, "The pool's name [default: api]."),
-        ("default", None, None, "The server to fall back on."),
-        ("policy", None, None, "failover (the default) or spread."),
-        ("kubeconfig", None, None, "Supplies the default, the check's credentials and discovery."),
+        ("default", None, None, "The server to use when no listed server is good."),
+        (
+            "policy",
+            None,
+            None,
+            "failover (the default) uses one server at a time; spread uses all the good ones.",
+        ),
+        (
+            "kubeconfig",
+            None,
+            None,
+            "A kubeconfig. It gives the default server and the checks' credentials, and turns discovery on.",
+        ),
         (
             "check",
             None,
             None,
-            "tcp, tls, http or https [default: https with TLS flags or a path; "
-            "else tcp, with a handshake once the clients are seen to speak TLS].",
+            "The kind of health check: tcp, tls, http or https [default: https if there is a TLS flag or a "
+            "path; otherwise tcp, with a handshake once the clients are seen to speak TLS].",
         ),
         ("check-path", None, None, "The path that checks ask for [default: /readyz]."),
         ("ca", None, None, "The CA bundle that servers' certificates must verify against."),
         ("cert", None, None, "The client certificate for checks, with its chain."),
-        ("key", None, None, "Its key, if that is in another file."),
-        ("token-file", None, None, "A bearer token for checks. Needs --ca."),
+        ("key", None, None, "The client certificate's key, if that is in another file."),
+        ("token-file", None, None, "A file with a bearer token for checks. Needs --ca."),
         ("admin", None, None, "Where the admin site listens [default: 127.0.0.1:9180]."),
         (
             "monitor",
             None,
             None,
-            "A port with only /metrics, /healthz and /readyz, and no token [default: off].",
+            "An address at which to serve /metrics, /healthz and /readyz, with no token [default: off].",
         ),
         ("state-dir", None, None, "The folder for the history, drains and the admin token."),
-        ("relay", None, None, "auto (the default), fast or plain."),
-        ("log-level", None, None, "debug, info (the default), warning or error."),
-        ("log-format", None, None, "text (the default) or json."),
+        ("relay", None, None, "How bytes are moved: auto (the default), fast (Linux only) or plain."),
+        ("log-level", None, None, "How much to log: debug, info (the default), warning or error."),
+        ("log-format", None, None, "The log's format: text (the default) or json."),
     )
     optFlags = (
-        ("in-cluster", None, "In a pod: its service account takes the place of --kubeconfig."),
+        ("in-cluster", None, "In a pod, use its service account in place of a kubeconfig."),
         ("insecure", None, "Do not verify servers' certificates in checks."),
-        ("fleet", None, "Follow fleet-wide drains."),
-        ("pods", None, "Steer pods' connections to the API. Needs CAP_NET_ADMIN and CAP_NET_RAW."),
+        ("fleet", None, "Obey the commands that are given with --fleet, and report to them."),
+        ("pods", None, "Steer pods' connections to a good API server. Needs CAP_NET_ADMIN and CAP_NET_RAW."),
         ("take-over", None, "Replace the process that uses the state folder, and keep its connections."),
         ("log-connections", None, "Log a line as each connection ends."),
     )
@@ -132,7 +142,7 @@ class Flags(usage.Options):
         self.setdefault("server", []).append(address)
 
     def opt_steer(self, address: str) -> None:
-        """A shared endpoint that other programs dial, as host:port, to steer to the servers; repeatable."""
+        """Steer connections for this host:port, such as a central balancer, to the servers; repeatable."""
         self.setdefault("steer", []).append(address)
 
     def parseOptions(self, options: Sequence[str] | None = None) -> None:

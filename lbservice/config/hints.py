@@ -11,7 +11,7 @@ _HAPROXY = {
     "mode": "there is no such setting, since every pool is TCP",
     "balance roundrobin leastconn": 'use policy = "spread", or prefer for balance first',
     "weight weights": "there are no weights; see policy and prefer",
-    "backup": "use default for the server to fall back on",
+    "backup": "use default, which names the server to use when no other is good",
     "maxconn": "use max_connections",
     "retries redispatch": "there is no such setting, since every server is always tried",
     "httpchk http-check uri": 'use check.path, with check.type = "http" unless the check has check-ssl',

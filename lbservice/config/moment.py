@@ -21,7 +21,7 @@ def moment(value: object) -> float:
         with suppress(BadInput):
             return time.time() - values.duration(text)
     raise BadInput(
-        f'{quoted(value)} is not a time; write such as "2026-03-01T12:00:00Z", or "2h" for so long ago'
+        f'{quoted(value)} is not a time; write it like "2026-03-01T12:00:00Z", or "2h" for two hours ago'
         f" ({span(values.LONGEST_DURATION)} at most)"
     )
 

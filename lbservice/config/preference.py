@@ -24,9 +24,7 @@ def preference(value: object) -> Preference:
     if words in _WORDS:
         return _WORDS[words]
     if guess := values.nearest(words, _WORDS, 0.8):
-        raise BadInput(
-            f'{quoted(value)} is too near "{guess}" to be taken for a host; for a host, add its port'
-        )
+        raise BadInput(f'{quoted(value)} looks like a typo of "{guess}"; if it is a host, add its port')
     if as_ip(words) or ("/" in words.rstrip("/") and "://" not in words):
         try:
             return ip_network(words, strict=False)

@@ -121,7 +121,9 @@ def seconds_in(value: object) -> float:
         if terms and not _TERM.sub("", words) and all(unit in _UNITS for _, unit in terms):
             seconds = sum(float(count) * _UNITS[unit] for count, unit in terms)
     if not seconds >= 0:
-        raise BadInput(f'{_shown(value)} is not a duration; write seconds, or such as "250ms" or "1m30s"')
+        raise BadInput(
+            f'{_shown(value)} is not a duration; write seconds, or a value such as "250ms" or "1m30s"'
+        )
     if seconds > LONGEST_DURATION:
         fits_as_ms = number is not None and number <= 1000 * LONGEST_DURATION
         fix = f'with no unit it is seconds, so write "{number:.15g}ms" for milliseconds' if fits_as_ms else ""
@@ -168,7 +170,9 @@ def period_or_off(value: object) -> float | None:
     if as_boolean(value) is False:
         return None
     if not re.search(r"[0-9]", _shown(value)):
-        raise BadInput(f'{_shown(value)} is not a duration; write such as "30s", or false to turn it off')
+        raise BadInput(
+            f'{_shown(value)} is not a duration; write a value such as "30s", or false to turn it off'
+        )
     return None if duration(value) == 0 else period(value)
 
 
@@ -204,7 +208,9 @@ def listen_address(value: object) -> Address:
             f"{quoted(value)} has no host; write 127.0.0.1:{words[:5]}, or 0.0.0.0:{words[:5]} for all"
         )
     if as_boolean(words) is not None:
-        raise BadInput(f"{quoted(value)} is not an address, and this cannot be switched; write host:port")
+        raise BadInput(
+            f"{quoted(value)} is not an address, and this setting is not a switch; write host:port"
+        )
     # As in HAProxy, both mean every IPv4 address.
     host, port = parse_address(re.sub(r"^\*?\s*:(?=[^:]*$)", "0.0.0.0:", words), lowest_port=0)
     if host == "localhost":
@@ -257,10 +263,11 @@ def split_addresses(words: str) -> list[str]:
     """As ``split_list``, but a line in another program's format is not taken for several hosts."""
     items = split_list(words)
     if len(items) > 1 and items[0] in ("server", "-"):
-        raise BadInput(f"{quoted(words)} has more than addresses; write only host:port")
+        raise BadInput(f"{quoted(words)} has words that are not addresses; write only host:port")
     for first, second in pairwise(items):
         if second.isdigit() and ":" not in first:
-            raise BadInput(f"{quoted(words)} has its port apart; write {printable(f'{first}:{second}', 100)}")
+            joined = printable(f"{first}:{second}", 100)
+            raise BadInput(f"{quoted(words)} has no colon before its port; write {joined}")
     return items
 
 

@@ -6,7 +6,7 @@ from lbservice.base.text import rfc3339, span
 from lbservice.fleet.report import Report
 
 EVENTS = "/api/v1/namespaces/default/events"
-_ON_FALLBACK = "LoadBalancerOnFallback", "on its fallback server"
+_ON_FALLBACK = "LoadBalancerOnFallback", "on a standby server"
 _CUT_OFF = "LoadBalancerCutOff", "cut off from the API servers"
 # For a moment after a start, or a change of the list, no server may be good though none has failed.
 _SHORTEST = 2.0
@@ -15,7 +15,7 @@ _LEAST_BETWEEN = 60.0
 
 @dataclass(slots=True)
 class _Stretch:
-    """A time with no good server. It counts as a cut-off if the node had no fallback at some moment in it."""
+    """A time with no good server. It counts as a cut-off if no standby worked at some moment in it."""
 
     began: float
     is_cut_off: bool = False

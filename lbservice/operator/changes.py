@@ -137,7 +137,9 @@ class UndrainChange:
             return None
         spoilt = draft.spoilt_keys(self.server)
         if spoilt and self.holder is not None and not lifted:
-            raise Refused(f"the entry for {self.server} is spoilt, so its holder is unknown", "use --all")
+            raise Refused(
+                f"the entry for {self.server} cannot be read, so its holder is unknown", "use --all"
+            )
         keys = [*lifted, *spoilt] if self.holder is None else list(lifted)
         for key in keys:
             del draft.entries[key]
@@ -154,7 +156,7 @@ class UndrainChange:
 
     def review(self, fleet: Fleet) -> Review:
         address, lifted = str(self.server), self._lifted(fleet).values()
-        review = Review(f"Closes nothing. Each node may use {address} again once it holds it to be good.")
+        review = Review(f"Closes nothing. Each node may use {address} again once it finds it good.")
         if staying := self.staying(fleet):
             review.effect = f"{address} stays drained, for {holders(staying)}."
             if not lifted:
@@ -206,7 +208,9 @@ class ForgetChange:
             f"{address} ceases to be missing for {plural(count, 'node')}, and no budget counts it."
         )
         if not count:
-            review.effect = f"{address} is missing for no node. If it fails, none will fall back on it."
+            review.effect = (
+                f"{address} is missing for no node. If it fails, no node will keep it as a standby."
+            )
         if server and server.listing:
             review.cautions.append(f"these still list it, and keep it: {names(server.listing)}")
         if holds := fleet.orders.holds_on(address):
@@ -232,7 +236,7 @@ class FailbackChange:
         reporting = fleet.everyone_reporting
         when = f"over {exact_span(self.over)}" if self.over else "now"
         if str(self.server) in fleet.orders.drained:
-            raise Refused(f"{self.server} is drained; failback needs a listed, undrained, healthy server")
+            raise Refused(f"{self.server} is drained; a failback needs a good server")
         if not reporting:
             effect = f"Each node returns to {self.server or 'its first choice'} {when}."
             return Review(effect, cautions=[f"cannot check which nodes would move: {fleet.why_no_reports}"])
@@ -247,7 +251,7 @@ class FailbackChange:
             if any(server.used and server.address != target for server in report.servers):
                 moving.append(node)
         if not shares:
-            raise Refused(f"no node holds {self.server or 'any server'} to be good")
+            raise Refused(f"no node finds {self.server or 'any server'} good")
         after = ", ".join(f"{count:,} on {address}" for address, count in sorted(shares.items()))
         review = Review(f"Moves {plural(len(moving), 'node')} {when}, which leaves {after}.")
         if stuck:

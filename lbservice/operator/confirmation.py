@@ -85,7 +85,7 @@ class Confirmation:
         if any((server := report.server(order.server)) and server.good for _, report in fleet.reporting):
             return []
         if fleet.reporting:
-            return [f"no node holds {order.server} to be good"]
+            return [f"no node finds {order.server} good"]
         return [problem] if (problem := self._why_not_ready(parse_address(order.server))) else []
 
 

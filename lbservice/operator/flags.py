@@ -31,49 +31,57 @@ def _tolerance(value: object) -> tuple[float, bool]:
 
 
 def roll_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("servers", metavar="SERVER", nargs="*", help="in this order (default: all)")
+    parser.add_argument(
+        "servers", metavar="SERVER", nargs="*", help="the servers to restart, in this order (default: all)"
+    )
     choice = parser.add_mutually_exclusive_group(required=True)
     choice.add_argument(
         "--exec",
         metavar="COMMAND",
         type=typed(_shell_command),
-        help="a shell command that restarts $LBSERVICE_SERVER, on $LBSERVICE_HOST;"
-        " it also gets $LBSERVICE_NODE, $LBSERVICE_INDEX and $LBSERVICE_COUNT",
+        help="the shell command that restarts one server; it runs on this machine, with $LBSERVICE_SERVER,"
+        " $LBSERVICE_HOST, $LBSERVICE_NODE, $LBSERVICE_INDEX and $LBSERVICE_COUNT set",
     )
-    choice.add_argument("--abort", action="store_true", help="give up a roll, and lift its drain")
+    choice.add_argument("--abort", action="store_true", help="give up a stopped roll, and lift its drain")
     parser.add_argument(
-        "--resume", action="store_true", help="go on with a stopped roll that had another command"
+        "--resume", action="store_true", help="go on with a stopped roll although --exec has changed"
     )
     parser.add_argument(
         "--exec-timeout",
         type=_time_limit,
         default=1800.0,
         metavar="DURATION",
-        help="end a command that takes longer, and stop the roll (default: 30m)",
+        help="if the command takes longer than this, end it and stop the roll (default: 30m)",
     )
     parser.add_argument(
         "--soak",
         type=duration,
         default=120.0,
         metavar="DURATION",
-        help="how long a server must be well without a break, after its command (default: 2m)",
+        help="how long a restarted server must work without a break before the roll goes on (default: 2m)",
     )
     parser.add_argument(
         "--ready",
         metavar="COMMAND",
         type=typed(_shell_command),
-        help="a shell command that must also exit with 0 throughout the soak",
+        help="a test of your own: a shell command that must keep exiting with 0 during the soak",
     )
-    parser.add_argument("--timeout", type=duration, help="each drain's deadline (default: 60s)")
-    parser.add_argument("--over", type=duration, help="spread closings over this long (default: the timeout)")
-    parser.add_argument("--reason", type=typed(values.reason), help="for the history")
-    parser.add_argument("--force", action="store_true", help="past every guard but --max-unavailable")
-    parser.add_argument("--wait", action="store_true", help="a roll always waits")
+    parser.add_argument(
+        "--timeout", type=duration, help="how long connections may stay on each drained server (default: 60s)"
+    )
+    parser.add_argument(
+        "--over", type=duration, help="close them gradually, over this long (default: all of --timeout)"
+    )
+    parser.add_argument("--reason", type=typed(values.reason), help="a note to keep in the history")
+    parser.add_argument(
+        "--force", action="store_true", help="override every safeguard except --max-unavailable"
+    )
+    parser.add_argument("--wait", action="store_true", help="has no effect, since a roll always waits")
     parser.add_argument(
         "--wait-timeout",
         type=duration,
         metavar="DURATION",
-        help="for each wait, and for a server to return (default for that: 5m)",
+        help="how long a server may take to come back (default: 5m); also limits each wait for the nodes",
     )
     parser.add_argument("--dry-run", action="store_true", help="say what would happen, and change nothing")
 
@@ -93,19 +101,30 @@ def _shell_command(value: object) -> str:
 
 def add_flags(command: str, flags: _ArgumentGroup) -> None:
     add = flags.add_argument
-    add("--kubeconfig", metavar="FILE", help="default: as kubectl")
-    add("--context", metavar="NAME", help="default: the kubeconfig's current one")
-    add("--via", metavar="SERVER", help="another API server, for when the kubeconfig's is down")
-    add("--configmap", metavar="NAMESPACE/NAME", help="the ConfigMap that holds the orders")
-    add("--selector", "-l", metavar="LABELS", help="count only the Nodes that match")
+    add("--kubeconfig", metavar="FILE", help="your kubeconfig (default: the one that kubectl would use)")
+    add("--context", metavar="NAME", help="the kubeconfig's context to use (default: its current one)")
+    add("--via", metavar="SERVER", help="another API server to ask, if the kubeconfig's is down")
+    add("--configmap", metavar="NAMESPACE/NAME", help="the ConfigMap that holds the fleet's orders")
+    add(
+        "--selector",
+        "-l",
+        metavar="LABELS",
+        help="count only the Nodes with these labels; an order still reaches every node",
+    )
     names = typed(lambda value: values.split_list(values.text(value).lower()))
-    add("--ignore-node", metavar="NAME", action="append", type=names, help="leave this node out; repeatable")
+    add(
+        "--ignore-node",
+        metavar="NAME",
+        action="append",
+        type=names,
+        help="do not count this node, or wait for it; repeatable",
+    )
     if command in _ORDERS:
         add(
             "--tolerate",
             metavar="N|P%",
             type=typed(_tolerance),
-            help="leave out this many nodes that hold it up",
+            help="go on even if this many nodes do not confirm, or would be left with no good server",
         )
     if command in ("drain", "undrain", "roll"):
         usual = "roll" if command == "roll" else "your user name"
@@ -115,13 +134,18 @@ def add_flags(command: str, flags: _ArgumentGroup) -> None:
             "--max-unavailable",
             metavar="N",
             type=typed(values.integer(1, values.MAX_SERVERS)),
-            help="refuse if more servers would be drained, failing or missing"
-            " (default: as many as a quorum can spare, unless forced)",
+            help="refuse if more than N servers would be drained, failing or missing"
+            " (default: as many as a quorum can spare, or no limit with --force)",
         )
     if command == "undrain":
         add("--all", action="store_true", help="lift every holder's drain, and not only your own")
     if command in ("failback", "forget"):
-        add("--wait", action="store_true", help="return when every node has obeyed")
-        add("--wait-timeout", type=duration, metavar="DURATION", help="give up after this long")
+        add("--wait", action="store_true", help="wait until every node has carried out the order")
+        add("--wait-timeout", type=duration, metavar="DURATION", help="stop waiting after this long")
     if command == "dashboard":
-        add("--listen", type=typed(values.listen_address), metavar="ADDRESS", help=f"default: {DASHBOARD}")
+        add(
+            "--listen",
+            type=typed(values.listen_address),
+            metavar="ADDRESS",
+            help=f"the page's loopback address (default: {DASHBOARD})",
+        )

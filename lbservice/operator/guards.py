@@ -100,6 +100,6 @@ def check_endpoints(fleet: Fleet, address: str, review: Review) -> None:
         cause = fleet.api_servers_error or "the Endpoints list none"
         review.cautions.append(f"cannot check that an API server remains: {cause}")
     elif fleet.orders.drained | {address} >= set(known):
-        review.objections.insert(0, "that would drain every API server, so instances would set it aside")
+        review.objections.insert(0, "that would drain every API server, so the nodes would set it aside")
     elif address not in known and not fleet.everyone_reporting:
         review.cautions.append(f"{address} is not among the cluster's API servers: {' '.join(known)}")

@@ -73,7 +73,7 @@ def outliers(fleet: Fleet, servers: list[ServerSummary]) -> list[OutlierGroup]:
 
     def differences(report: Report) -> list[str]:
         views = dict.fromkeys(expected, ServerView.ABSENT) | {s.address: view_of(s) for s in report.servers}
-        stranded = "is on its fallback server" if report.is_on_fallback else "has no good server"
+        stranded = "is on a standby server" if report.is_on_fallback else "has no good server"
         ways = [stranded] if report.lacks_good_server else []
         ways += [
             f"sees {a} as {view}"
@@ -117,9 +117,9 @@ def pods_coverage(fleet: Fleet) -> str:
     """Whether a drain moves the clients of the kubernetes Service."""
     states = Counter(report.pods for _, report in fleet.reporting)
     if not (states["diverting"] or states["idle"]):
-        return "Pods are not covered: no node reports that it diverts them."
+        return "Pods are not covered: no node reports that it steers them."
     covered = f"Pods are covered on {states['diverting']:,} of {plural(len(fleet.nodes), 'node')}"
-    idle = f" On {states['idle']:,} more, nothing has been diverted yet." if states["idle"] else ""
+    idle = f" On {states['idle']:,} more, nothing has been steered yet." if states["idle"] else ""
     return f"{covered}, except for connections that were made past lbservice.{idle}"
 
 

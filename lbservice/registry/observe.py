@@ -202,7 +202,7 @@ def _rise(server: Server, passes: Passes, detail: str, now: float) -> None:
     if setbacks.falls:
         setbacks.demotion = _demotion_after_recovery(server, now) or setbacks.demotion
     if demotion := setbacks.demotion:
-        detail = f"{demotion.why}, so it stays behind the steady servers for {span(demotion.until - now)}"
+        detail = f"{demotion.why}, so it stays behind the other good servers for {span(demotion.until - now)}"
         server.pool.record(Kind.HOLD_DOWN, server.address, now, demotion.kind, detail)
 
 

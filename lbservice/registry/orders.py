@@ -144,7 +144,7 @@ def plan_failback(pool: PoolState, address: Address | None) -> FailbackPlan:
         target = pool.find(address).best
         if not target.good:
             condition = "drained" if target.drained else target.state.name if target.listed else "not listed"
-            raise Refused(f"{address} is {condition}; failback needs a listed, undrained, healthy server")
+            raise Refused(f"{address} is {condition}; a failback needs a good server")
     elif preferred:
         choices = preferred if pool.pinned else pool.lineup.front
         target = min(choices, key=lambda s: (s.state is not ACTIVE, order.rank(s)))

@@ -163,7 +163,7 @@ class DemotionKind(StrEnum):
 
 
 class Demotion(Struct, frozen=True):
-    """A good server waits behind the steady ones."""
+    """A good server goes behind the other good ones for a time."""
 
     kind: DemotionKind
     until: float

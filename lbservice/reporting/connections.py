@@ -25,14 +25,18 @@ _DESCRIBED_PER_TURN = 100
 class ConnectionSnapshot(Struct, frozen=True):
     """An open connection. For one that the kernel carries, whatever the kernel does not know is null."""
 
-    client: Annotated[str, Meta(description="Its IP address and port.")]
+    client: Annotated[str, Meta(description="The client's IP address and port.")]
     server: str
     age: Annotated[float | None, Meta(description="Seconds since it was connected to this server.")]
     idle: Annotated[float | None, Meta(description="Seconds since either side sent a byte.")]
     sent: Annotated[int | None, Meta(description="Bytes from the client.")]
     received: Annotated[int | None, Meta(description="Bytes from the server.")]
-    relayed: Annotated[bool, Meta(description="False if the kernel carries it, as it does a pod's.")]
-    who: Annotated[str | None, Meta(description="The local process, its systemd unit, or the pod.")] = None
+    relayed: Annotated[
+        bool, Meta(description="True if lbservice relays it. False if the kernel carries it, as for a pod.")
+    ]
+    who: Annotated[str | None, Meta(description="The client's process, systemd unit or pod, if known.")] = (
+        None
+    )
 
 
 class Connections(Struct, frozen=True):
@@ -40,7 +44,7 @@ class Connections(Struct, frozen=True):
 
     connections: list[ConnectionSnapshot]
     total: Annotated[int, Meta(description="How many match the filters, on all pages.")]
-    next: Annotated[int | None, Meta(description="Give it as `after` for the next page.")]
+    next: Annotated[int | None, Meta(description="To get the next page, give this as `after`.")]
 
 
 class Flow(Protocol):

@@ -184,7 +184,7 @@ def notes(row: Row, rescued: int, now: float) -> Iterator[str]:
         yield f"suspect, so it goes behind the other good servers: {server.setbacks.suspicion}"
     if demotion := server.setbacks.demotion:
         left = countdown(demotion.until - now)
-        yield f"demoted for {demotion.kind}, behind the steady servers, for {left} more: {demotion.why}"
+        yield f"demoted for {demotion.kind}, behind the other good servers, for {left} more: {demotion.why}"
     if rescued:
         yield f"races have lately rescued {plural(rescued, 'new connection')} from it"
 

@@ -28,7 +28,9 @@ class PodsSnapshot(Struct, frozen=True):
     summary: str
     service: str | None
     connections: int
-    accepted: Annotated[int, Meta(description="Since the start. A handover does not reset it.")]
+    accepted: Annotated[
+        int, Meta(description="The connections seen since lbservice started. A handover does not reset it.")
+    ]
     busiest: tuple[ClientSnapshot, ...]
 
     @property

@@ -33,67 +33,74 @@ class CheckSnapshot(Struct, frozen=True):
 
 
 class DrainSnapshot(Struct, frozen=True):
-    """An address can be drained both on this node (local) and fleet-wide. The earlier deadline is shown."""
+    """A server's drain. If it has both this node's own and the fleet's, the earlier deadline is shown."""
 
     since: Time
     deadline: Time
-    over: Seconds
+    over: Annotated[float, Meta(description="Seconds before the deadline over which connections are closed.")]
     reason: str
-    actor: str
-    forced: bool
-    local: bool
-    fleet: bool
-    set_aside: bool
+    actor: Annotated[str, Meta(description="Who gave the drain.")]
+    forced: Annotated[bool, Meta(description="The drain was given with force.")]
+    local: Annotated[bool, Meta(description="This node has a drain of its own on the server.")]
+    fleet: Annotated[bool, Meta(description="The server is drained by an order to the whole fleet.")]
+    set_aside: Annotated[bool, Meta(description="The drain is ignored for now, since no other server works.")]
 
 
 class HoldSnapshot(Struct, frozen=True):
-    """A good server waits behind the steady ones. The reason is hold-down or warm-up."""
+    """The server goes behind the other good ones until this time. The reason is hold-down or warm-up."""
 
     reason: str
     until: Time
 
 
 class AddressSnapshot(Struct, frozen=True):
-    """One of a name's IP addresses. One that the name no longer has is shown until it is empty."""
+    """One IP address of a server that has a host name."""
 
     ip: str
     state: StateName
-    current: bool
+    current: Annotated[bool, Meta(description="False if it has left DNS, but still has connections.")]
     connections: int
     last_check: CheckSnapshot | None
 
 
 class ServerSnapshot(Struct, frozen=True):
-    """Its state is null only in the answer to a change, if the server is gone by then."""
+    """One server of a pool. Its state is null only in the answer to a change, if it is gone by then."""
 
     address: str
     state: StateName | None
     since: Time | None
-    good: bool
-    failing: Annotated[bool, Meta(description="FAILED, or unlisted and failing its checks.")]
-    listed: bool
-    default: bool
-    removed: Annotated[bool, Meta(description="It has left the pool, and is shown until it is empty.")]
-    source: str
+    good: Annotated[bool, Meta(description="It is listed, passes its checks and is not drained.")]
+    failing: Annotated[bool, Meta(description="It is FAILED, or is unlisted and fails its checks.")]
+    listed: Annotated[bool, Meta(description="It is in the pool's list of servers.")]
+    default: Annotated[bool, Meta(description="It is the server to use when no listed one works.")]
+    removed: Annotated[bool, Meta(description="It has left the pool, and is shown while it has connections.")]
+    source: Annotated[str, Meta(description="Where it came from, such as the settings or discovery.")]
     connections: int
     fate: Annotated[str | None, Meta(description="What will happen to its connections, if anything.")]
     warnings: tuple[str, ...]
     drain: DrainSnapshot | None
     last_check: CheckSnapshot | None
     certificate_expiry: Time | None
-    suspect: bool = False
+    suspect: Annotated[bool, Meta(description="It has just let a client down, but has not failed.")] = False
     slow: Annotated[bool, Meta(description="Its checks pass, but after their timeout.")] = False
     hold: HoldSnapshot | None = None
-    notes: Annotated[tuple[str, ...], Meta(description="Why it is passed over, and what races saved.")] = ()
+    notes: Annotated[
+        tuple[str, ...], Meta(description="Remarks for people, such as why it is passed over.")
+    ] = ()
     addresses: tuple[AddressSnapshot, ...] = ()
     takes_new: Annotated[bool, Meta(description="It is good, and new clients go to it.")] = False
-    missing: Annotated[bool, Meta(description="Discovery dropped it, it fails, and nothing replaced it.")] = (
-        False
-    )
-    pod_connections: Annotated[int, Meta(description="Those of its connections that are from pods.")] = 0
-    left_busy: Annotated[int, Meta(description="Those that a roll left open, as they were never quiet.")] = 0
+    missing: Annotated[
+        bool,
+        Meta(description="Discovery has dropped it, it fails its checks, and no server has replaced it."),
+    ] = False
+    pod_connections: Annotated[int, Meta(description="How many of its connections are from pods.")] = 0
+    left_busy: Annotated[
+        int, Meta(description="How many connections a roll left open, since they were never quiet.")
+    ] = 0
     certificate_start: Time | None = None
-    passive: Annotated[bool, Meta(description="FAILED by design, as a strict pool's replica is.")] = False
+    passive: Annotated[
+        bool, Meta(description="It is FAILED by design, as a strict pool's replica is. That is no outage.")
+    ] = False
 
     @classmethod
     def gone(cls, address: str, drain: DrainSnapshot | None) -> "ServerSnapshot":
@@ -116,7 +123,7 @@ class SourceError(Struct, frozen=True):
 
 
 class SourceSnapshot(Struct, frozen=True):
-    """Discovery, or the fleet's ConfigMap. Before its first answer it is neither ok nor failing."""
+    """What the pool follows: discovery, or the fleet's orders. Until it answers, ok and failing are false."""
 
     name: str
     ok: bool
@@ -127,6 +134,8 @@ class SourceSnapshot(Struct, frozen=True):
 
 
 class NextConnection(Struct, frozen=True):
+    """The server that the next client would get, and why. The address is null if it would be refused."""
+
     address: str | None
     reason: str
 
@@ -141,17 +150,22 @@ class OutageEnding(StrEnum):
 
 
 class OutageSnapshot(Struct, frozen=True):
-    """One server's time out of order. It failed at some moment between last_worked and began."""
+    """The time from a server's failure to its return. It failed between last_worked and began."""
 
     server: str
     began: Annotated[Time, Meta(description="The first sign of the failure.")]
     ended: Time | None
     cause: Annotated[str | None, Meta(description="How it first failed, such as timeout or refused.")]
-    planned: Annotated[bool, Meta(description="It was drained.")]
+    planned: Annotated[bool, Meta(description="The server was drained when it failed.")]
     closed: Annotated[int, Meta(description="Its connections that were moved to a working server.")]
-    freed_in: Annotated[float | None, Meta(description="Seconds from began until the last of those.")]
-    rescued: Annotated[int, Meta(description="New connections that a race saved from it.")]
-    lost: Annotated[int, Meta(description="Its connections that it ended, or that had nowhere to go.")]
+    freed_in: Annotated[
+        float | None, Meta(description="Seconds from began until the last connection was moved.")
+    ]
+    rescued: Annotated[int, Meta(description="New connections that a race gave to another server.")]
+    lost: Annotated[
+        int,
+        Meta(description="Connections that the server ended, or that were closed with no server to go to."),
+    ]
     last_worked: Time | None = None
     ending: OutageEnding | None = None
     summary: str = ""
@@ -169,21 +183,30 @@ class IncidentSnapshot(Struct, frozen=True):
     servers: tuple[str, ...]
     summary: str
     closed: Annotated[int, Meta(description="Connections that were moved to a working server.")]
-    lost: Annotated[int, Meta(description="Connections that a fault ended, or that had nowhere to go.")]
-    rescued: Annotated[int, Meta(description="New connections that a race saved from such a server.")]
-    refused: Annotated[int, Meta(description="Clients that got no server.")]
+    lost: Annotated[
+        int, Meta(description="Connections that a fault ended, or that were closed with no server to go to.")
+    ]
+    rescued: Annotated[int, Meta(description="New connections that a race gave to another server.")]
+    refused: Annotated[int, Meta(description="Clients that got no server, or met a limit.")]
     outages: tuple[OutageSnapshot, ...] = ()
     cut_off: Annotated[
-        float | None, Meta(description="Seconds in which no server worked. Null if that was not recorded.")
+        float | None,
+        Meta(description="Seconds in which no server worked. Null if an old release did not record it."),
     ] = None
     gave_up: Annotated[
-        int | None, Meta(description="Clients that left before any server had answered. Null likewise.")
+        int | None,
+        Meta(
+            description="Clients that left before any server had answered."
+            " Null if the release that stored this incident did not count them."
+        ),
     ] = None
     planned: Annotated[bool, Meta(description="Nothing happened but outages of drained servers.")] = False
     of_pods: PodCounts = PodCounts()
     stopped: Annotated[int, Meta(description="Connections that a stop of lbservice closed meanwhile.")] = 0
     stalled: Annotated[float, Meta(description="Seconds in which lbservice itself was frozen.")] = 0.0
-    at_least: Annotated[bool, Meta(description="A crash may have lost some counts.")] = False
+    at_least: Annotated[bool, Meta(description="lbservice crashed, so the true counts may be higher.")] = (
+        False
+    )
     drill: Annotated[bool, Meta(description="Nothing happened but a drill.")] = False
 
 
@@ -212,14 +235,16 @@ class PoolSnapshot(Struct, frozen=True):
     sources: tuple[SourceSnapshot, ...]
     client_certificate_expiry: Time | None
     last_incident: IncidentSnapshot | None
-    absent_drains: tuple[str, ...]
+    absent_drains: Annotated[tuple[str, ...], Meta(description="Drained addresses that are not in the pool.")]
     servers: tuple[ServerSnapshot, ...]
     strict: bool = False
     stampede_guard_until: Time | None = None
     client_certificate_start: Time | None = None
     pods: PodsSnapshot | None = None
     steer: tuple[EndpointSnapshot, ...] = ()
-    drain_coverage: Annotated[str | None, Meta(description="Whether a drain covers pods.")] = None
+    drain_coverage: Annotated[
+        str | None, Meta(description="A sentence on whether a drain moves pods too.")
+    ] = None
     roll: Annotated[RollState | None, Meta(description="Null unless the fleet has an unfinished roll.")] = (
         None
     )

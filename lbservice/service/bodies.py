@@ -80,7 +80,7 @@ class Nothing(Body):
 
 
 class DrainBody(Body):
-    """The connections are closed evenly over the last part of the timeout, so over must fit in it."""
+    """Open connections may stay for `timeout`. They are closed gradually during its last `over` seconds."""
 
     timeout: Duration = None
     over: Duration = 0.0
@@ -118,7 +118,7 @@ class RemoveBody(Body):
 
 
 class DefaultBody(Body):
-    """Null means no default."""
+    """An address of null leaves the pool with no default server."""
 
     address: Annotated[Any, _spelled(values.address, ADDRESS, _NULL), "nullable"]
 

@@ -234,7 +234,7 @@ class TestNodesInTrouble:
 
         assert len(wait_for(events, timeout=60)) == 1
         described = fleet.cluster.kubectl(fleet.entry, "describe", "node", "remote")
-        assert re.search(r"Warning +LoadBalancerOnFallback .* on its fallback server", described)
+        assert re.search(r"Warning +LoadBalancerOnFallback .* on a standby server", described)
 
 
 def test_mistakes_are_refused_and_change_nothing(fleet, servers):

@@ -122,7 +122,7 @@ def test_a_file_of_another_kind(flag, content, advice, refusal):
         ("lbservice.toml", "put --config before it"),
         ("--kubeconfig a:b", "name one file"),
         ("--server a:1 --admin 0.0.0.0:9180", "in a settings file, set admin.cert"),
-        ("--server a:1 --admin off", "cannot be switched"),
+        ("--server a:1 --admin off", "is not a switch"),
     ],
 )
 def test_flags(words, advice, refusal):

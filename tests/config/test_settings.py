@@ -112,7 +112,7 @@ def test_other_spellings_mean_the_same(typed, load):
         ("drain_timeout = 90", 'POLICY = "spread"', "given twice"),
         ("drain_timeout = 90", 'discovery = "dns"', "discovery.name: is required"),
         ("drain_timeout = 90", 'proxy = "ftp://me:secret@a"', "not a proxy URL"),
-        ("drain_timeout = 90", 'prefer = "locl"', 'too near "local"'),
+        ("drain_timeout = 90", 'prefer = "locl"', 'a typo of "local"'),
         ("drain_timeout = 90", 'prefer = "10.0.1.0/33"', "is not a network"),
         ("drain_timeout = 90", "prefer = [1]", "pools.api.prefer: expected text"),
         ("drain_timeout = 90", "expected_servers = 0", "expected_servers: expected a whole number from 1"),

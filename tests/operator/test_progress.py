@@ -85,7 +85,7 @@ def test_a_cluster_with_no_reports_set_up_waits_out_the_deadline_as_it_always_di
 
 def test_an_undrain_needs_some_node_to_hold_the_server_good():
     assert not obstacles(UNDRAIN, BACK)
-    assert "no node holds" in obstacles(UNDRAIN, node("n", good(B), heard=5))
+    assert "no node finds" in obstacles(UNDRAIN, node("n", good(B), heard=5))
 
 
 def test_with_no_reports_an_undrain_asks_the_server_and_then_allows_time():

@@ -61,7 +61,7 @@ def test_a_server_must_be_well_for_two_minutes_without_a_break(clock, stretches,
     ids=["it crashes 20 s after its start", "it does so again and again"],
 )
 def test_a_release_that_crashes_stops_the_roll_after_five_minutes(clock, stretches):
-    with pytest.raises(WaitedTooLong, match=f"{A} was not back for good after 5 min.*: down"):
+    with pytest.raises(WaitedTooLong, match=f"{A} had not recovered after 5 min.*: down"):
         clock.soak(down(*stretches))
     assert clock.now == 301
 

@@ -78,7 +78,7 @@ class WordAuditedWorld(AuditedWorld):
             or "no longer suspect" in event.detail
         ):
             self._suspects.discard(server)
-        if lasts := re.search(rf"(?:steady servers|and) for ({_SPAN})", event.detail):
+        if lasts := re.search(rf"(?:good servers|and) for ({_SPAN})", event.detail):
             # The history rounds minutes down.
             self._demoted_until[server] = event.at + seconds_in(lasts[1]) + 60 * ("min" in lasts[1]) + 1
 

@@ -15,15 +15,29 @@ from lbservice.terminal.output import finish, say
 def adopt_flags(parser: ArgumentParser) -> None:
     usual = Path("/etc/kubernetes/kubelet.conf")
     parser.add_argument(
-        "--kubeconfig", metavar="FILE", type=Path, default=usual, help=f"the kubelet's [{usual}]"
+        "--kubeconfig",
+        metavar="FILE",
+        type=Path,
+        default=usual,
+        help=f"the kubelet's kubeconfig (default: {usual})",
     )
     parser.add_argument("--undo", action="store_true", help="point the kubelet where it pointed before")
     parser.add_argument("--dry-run", action="store_true", help="print the steps, and change nothing")
     parser.add_argument(
-        "--force", action="store_true", help="on a control-plane node; with --undo, to a dead address"
+        "--force",
+        action="store_true",
+        help="adopt even a control-plane node; with --undo, go back even to an address that does not answer",
     )
-    parser.add_argument("--timeout", metavar="TIME", type=duration, default=120.0, help="for each wait [2m]")
-    parser.add_argument("--pool", metavar="NAME", help="needed when several could be the kubelet's")
+    parser.add_argument(
+        "--timeout",
+        metavar="TIME",
+        type=duration,
+        default=120.0,
+        help="how long to wait at each step (default: 2m)",
+    )
+    parser.add_argument(
+        "--pool", metavar="NAME", help="which pool the kubelet is to use, if the settings have several"
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 

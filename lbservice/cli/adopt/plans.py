@@ -69,7 +69,7 @@ class Plan:
 
     def _refuse(self, reason: str) -> None:
         if not self._force:
-            raise Refused(reason, "nothing was changed, and --force overrules this")
+            raise Refused(reason, "nothing was changed; to go ahead anyway, add --force")
 
     def _restarting_kubelet(self, server: Address) -> Iterator[Step]:
         def restart() -> None:

@@ -85,7 +85,7 @@ class Service:
         pools = [p for p in pools if p.kubeconfig and p.kubeconfig.resolve() == kubeconfig.resolve()] or pools
         if len(pools) != 1:
             raise BadInput(
-                f"say with --pool which of {self.file} is for the kubelet: {', '.join(settings.pools)}"
+                f"choose the kubelet's pool with --pool; {self.file} has {', '.join(settings.pools)}"
             )
         self.pool, self.state_dir = pools[0], settings.state_dir
 

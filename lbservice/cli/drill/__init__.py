@@ -39,22 +39,25 @@ _MOST_PODS_TRIED = 5
 
 
 def drill_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("server", nargs="?", help=f"{SERVER_HELP} [default: the server in use]")
+    parser.add_argument(
+        "server", metavar="SERVER", nargs="?", help=f"{SERVER_HELP} (default: the server in use)"
+    )
     parser.add_argument(
         "--for",
         dest="seconds",
         type=duration,
         default=15.0,
         metavar="TIME",
-        help="how long it hangs [default: 15s]",
+        help="how long the server looks hung (default: 15s)",
     )
     parser.add_argument(
         "--pod-network",
         type=Path,
         metavar="FILE",
-        help="a pod's network to dial from, such as /proc/PID/ns/net [default: one of containerd's]",
+        help="the network namespace of a pod to test from, such as /proc/PID/ns/net"
+        " (default: that of one of containerd's pods)",
     )
-    parser.add_argument("--dry-run", action="store_true", help="say what it would do, and drop nothing")
+    parser.add_argument("--dry-run", action="store_true", help="say what it would do, and change nothing")
 
 
 def drill(arguments: Namespace) -> int:

@@ -61,7 +61,7 @@ def incidents(arguments: Namespace) -> int:
     require_reports(fleet)
     coverage = Coverage(fleet)
     if not coverage.reporting:
-        raise Refused("no node reports its outages; that takes fleet = true")
+        raise Refused("no node reports its outages; set fleet = true on the nodes")
     answering = {node.name for node in progress_of(fleet).nodes(Standing.DONE)}
     if silent := [node for node in fleet.nodes if node.name not in answering]:
         note(

@@ -23,7 +23,7 @@ def totals(arguments: Namespace) -> int:
         fleet = followed_fleet(reader)
     require_reports(fleet)
     if not any(node.report for node in fleet.nodes):
-        raise Refused("no node reports its totals; that takes fleet = true")
+        raise Refused("no node reports its totals; set fleet = true on the nodes")
     found = fleet_totals(fleet, since)
     if arguments.json:
         of_the_fleet = {

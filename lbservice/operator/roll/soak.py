@@ -56,7 +56,7 @@ def wait_until_soaked(
             return found.server
         if min(well_since, now) - began > limit:
             problems = "; ".join(found.problems) or "it has failed again"
-            raise WaitedTooLong(f"{found.server} was not back for good after {span(now - began)}: {problems}")
+            raise WaitedTooLong(f"{found.server} had not recovered after {span(now - began)}: {problems}")
         if previous is None or (previous.server, previous.problems) != (found.server, found.problems):
             tell(
                 "; ".join(found.problems)
