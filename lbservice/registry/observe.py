@@ -176,10 +176,13 @@ def another_passes(pool: PoolState, server: Server | None) -> bool:
 
 
 def _count_pass(server: Server, check: Check) -> None:
-    health, now = server.health, check.ended
+    health, rules, now = server.health, server.pool.rules, check.ended
+    if rules.fall == 1 and now - check.began > rules.late_after * rules.timeout:
+        # With that setting a late check gets no second opinion, and so has not been reported.
+        server.evidence.last_late_at = now
     passes = health.run if isinstance(health.run, Passes) else Passes(check.began)
     passes.count += 1
-    if passes.steady_since is None and passes.count >= server.pool.rules.rise:
+    if passes.steady_since is None and passes.count >= rules.rise:
         passes.steady_since = now
     if isinstance(health, Good | Recovering):
         health.run = passes

@@ -76,7 +76,12 @@ class Pace:
             return rules.stumbling_pace
         if server.connections or not pool.lineup.good or server in pool.lineup.next_in_line:
             return 1.0
-        is_spare = server.row.is_standby and not server.row.is_default
+        # A spare that slept through a stall would look like a refuge when the stall ends.
+        is_spare = (
+            server.row.is_standby
+            and not server.row.is_default
+            and now >= pool.news_at + rules.spare_wakes_for
+        )
         steady_since = server.steady_since
         is_steady = steady_since is not None and now >= max(steady_since, pool.news_at) + rules.rest_after
         return rules.rest_pace if is_spare or is_steady else 1.0

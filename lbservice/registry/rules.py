@@ -32,7 +32,9 @@ class Rules:
     # When checks begin. ``stumbling_pace`` is in intervals.
     jitter: float = 0.1
     stumbling_pace: float = 0.5
+    # New trouble wakes the resting checks for ``rest_after``, but those of a spare STANDBY only briefly.
     rest_after: float = 60.0
+    spare_wakes_for: float = 4.0
     # Between the first checks of two servers, so that hundreds of handshakes do not time out together.
     stagger: float = 0.005
     # However many clients ask for a check on a new connection, there is one in this time.

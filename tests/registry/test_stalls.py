@@ -2,8 +2,8 @@
 
 import pytest
 
-from lbservice.registry import Kind
-from tests.support.world import A, B, C, Mode, busy, every_phase
+from lbservice.registry import Kind, Rules
+from tests.support.world import A, B, C, D, Mode, busy, every_phase
 
 
 def visit(world, seconds):
@@ -83,3 +83,15 @@ def test_a_server_that_hangs_after_answering_errors_frees_its_clients_within_thr
     world.set_mode(Mode.NOT_READY, serving)
     world.run(1.2).set_mode(Mode.HUNG, serving)
     assert world.time_until(lambda: not world.load(serving)) <= 3
+
+
+@every_phase
+@pytest.mark.parametrize("fall", [1, 3])
+@pytest.mark.parametrize("seconds", [3, 3.5, 4])
+def test_a_spare_server_does_not_sleep_through_the_stall(seed, fall, seconds):
+    world, serving = busy(seed=seed, rules=Rules(fall=fall))
+    world.set_members([A, B, C], kept=[D])
+    world.run(26 + seed).set_mode(Mode.HUNG, A, B, C, D)
+    world.run(seconds).set_mode(Mode.UP, *{A, B, C, D} - {serving})
+    world.run(2.6).set_mode(Mode.UP, serving)
+    assert not world.run(5).closings
