@@ -3,16 +3,16 @@
 ``python -m benchmarks.fleet [INSTANCES [SIMULATED [SECONDS]]]``
 """
 
-import http.client
 import resource
 import statistics
 import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
+import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import common
@@ -58,15 +58,11 @@ def run_command(fleet, *words):
     return done.stdout
 
 
-def page_at(url):
-    with closing(http.client.HTTPConnection(url.removeprefix("http://"))) as connection:
-        connection.request("GET", "/")
-        response = connection.getresponse()
-        assert response.status == 200
-        return response.read().decode()
+def fleet_page(browser):
+    return browser.get("/").raise_for_status().text
 
 
-def answer_times(fleet, server, url):
+def answer_times(fleet, server, browser):
     def confirmed(verb, goal):
         assert goal in run_command(fleet, verb, server, "--wait", *REAL)
 
@@ -74,7 +70,7 @@ def answer_times(fleet, server, url):
         "status --fleet": lambda: run_command(fleet, "status"),
         "incidents --fleet": lambda: run_command(fleet, "incidents"),
         "totals --fleet": lambda: run_command(fleet, "totals"),
-        "The fleet page": lambda: page_at(url),
+        "The fleet page": lambda: fleet_page(browser),
     }
     orders = {
         "drain --fleet --wait, of an empty server": lambda: confirmed("drain", "every ready node has let go"),
@@ -87,11 +83,11 @@ def answer_times(fleet, server, url):
             yield [name, common.summary(times)]
 
 
-def fleet_wide_failure(simulation, lost, survivor, url):
+def fleet_wide_failure(simulation, lost, survivor, browser):
     began, cpu = time.monotonic(), cpu_used([survivor])
     lost.stop()
     simulation.lose(str(lost))
-    wait_for(lambda: time.sleep(0.5) or "Failing for every node" in page_at(url), "every report", 120)
+    wait_for(lambda: time.sleep(0.5) or "Failing for every node" in fleet_page(browser), "every report", 120)
     took, cpu = time.monotonic() - began, cpu_used([survivor]) - cpu
     writes = simulation.writes_since(began)
     peak = max(Counter(int(ended - began) for _, ended in writes).values())
@@ -134,11 +130,13 @@ def run(instances=20, simulated=1000, seconds=63):
             [" ".join(key), f"{rate:.3f}", f"{1000 * rate:,.0f}"] for key, rate in each.items() if rate > 0.02
         ]
         common.print_table(["Other requests", "A second, for each instance", "For 1,000"], rows)
-        _, url, _ = fleet.dashboard()
-        common.print_table(["", f"Seconds, over {ROUNDS} runs"], [*answer_times(fleet, servers[0], url)])
+        _, url, login_link = fleet.dashboard()
+        browser = stack.enter_context(httpx.Client(base_url=url, trust_env=False, timeout=60))
+        browser.get(login_link)
+        common.print_table(["", f"Seconds, over {ROUNDS} runs"], [*answer_times(fleet, servers[0], browser)])
         simulation.hear_orders()
         wait_for(lambda: time.sleep(1) or not fleet.status()["counts"]["silent"], "every answer", 120)
-        fleet_wide_failure(simulation, *servers, url)
+        fleet_wide_failure(simulation, *servers, browser)
 
 
 if __name__ == "__main__":
