@@ -11,7 +11,9 @@ from pathlib import Path
 from benchmarks.common import figure, hardware, lbservice, main, nginx, print_table, summary, timed
 from tests.support.servers import Client, Repeating, free_address
 
-CONNECTIONS = 10_000
+_, MOST_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)
+# Each takes two of the service's descriptors, and it keeps some back.
+CONNECTIONS = min(10_000, MOST_FILES // 2 - 150)
 ROUNDS = 5
 
 
@@ -46,8 +48,7 @@ def measure(stack, folder):
 
 
 def run():
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (MOST_FILES, MOST_FILES))
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         measure(stack, Path(folder))
 

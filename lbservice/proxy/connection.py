@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from lbservice.base.address import Address
-from lbservice.base.endings import WHILE_STALLED
+from lbservice.base.endings import WHILE_STALLED, ConnectionEnding
 from lbservice.base.outcome import Fault
 from lbservice.net.dial import HOLD_ACK
 from lbservice.net.proxy_protocol import client_header
@@ -278,6 +278,9 @@ class Connection(Entry):
     def close_and_count(self, why: Closing) -> None:
         race = self.stream if self.serial == NOT_PLACED else None
         server = race.latest_server if isinstance(race, Race) else self.server
+        if race and why.ending is ConnectionEnding.STOPPED and has_left(self.sock):
+            # Nothing watches the client during a dial race.
+            self.left_unanswered(self.accepted)
         self._count_closing(server, why)
         if server is None:
             self.stream.disown()

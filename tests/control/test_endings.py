@@ -1,9 +1,11 @@
 """Every count of the real process, against what its own clients logged."""
 
+import json
 import re
 import signal
 import time
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
@@ -65,10 +67,9 @@ def told(service):
 def wait_until_agreed(service, **logged):
     """The metrics and the incidents say what the clients logged."""
     costs = {ending: count for ending, count in logged.items() if ending != "finished"}
-    try:
+    with suppress(AssertionError):
         service.wait(lambda: (counted(service), told(service)) == (logged, costs))
-    finally:
-        print(counted(service), incidents(service))
+    assert (counted(service), told(service)) == (logged, costs)
 
 
 def open_connections(service):
@@ -138,23 +139,37 @@ def test_a_restart_during_an_incident_owns_up_to_what_it_closed(balance, pair, c
     assert "No connection" not in incidents(service)[0]["summary"]
 
 
-def test_a_kill_during_a_cut_off_gives_lower_bounds_and_counts_nobody_twice(balance, pair, check, hold):
+@pytest.mark.parametrize("rounds", [2, pytest.param(55, marks=pytest.mark.long)])
+def test_a_kill_during_a_cut_off_loses_nobody_and_counts_nobody_twice(
+    balance, pair, check, hold, pki, rounds
+):
+    """In a long one, give-ups become events only every half minute, and the kill finds them in the census."""
     service = balance(*pair, check=check)
+    for _ in range(3):
+        ask_once(service.listen, pki.trusting())
     held = hold(service, 5)
+    wait_until_agreed(service, finished=3)
     for server in pair:
         server.hang()
     service.wait(lambda: service.pool()["status"] == "fallback")
-    gave_up = give_up(service, 24)
-    wait_until_agreed(service, gave_up=gave_up)
-    service.wait(lambda: b'"api":5' in (service.state / "lbservice.open").read_bytes())
-    service.wait(lambda: stored_give_ups(service) == gave_up)
+    gave_up = sum(give_up(service, 6) for _ in range(rounds))
+    service.wait(lambda: give_ups_on_disk(service) == gave_up and counted(service)["gave_up"] == gave_up)
     service.restart(signal.SIGKILL)
-    assert all(client.is_closed for client in held) and told(service) == {"gave_up": gave_up, "lost": 5}
+    assert all(client.is_closed for client in held)
     (incident,) = incidents(service)
-    assert incident["at_least"] and f"At least {gave_up} clients gave up" in incident["summary"]
+    assert incident["at_least"] and f"At least {incident['gave_up']} clients gave up" in incident["summary"]
+    assert told(service) == {"gave_up": gave_up, "lost": 5}
+    totals = json.loads(service.command("totals", "--json").stdout)["endings"]
+    assert +Counter(totals) == {"finished": 3, "gave_up": gave_up, "lost": 5}
 
 
-def stored_give_ups(service):
-    return execute(service.state / "lbservice.db", "SELECT sum(closed) FROM events WHERE kind = 'gave-up'")[
-        0
-    ][0]
+def give_ups_on_disk(service):
+    """Those in the store, and those in the census, if it agrees on the five that are open."""
+    with suppress(ValueError):
+        census = json.loads((service.state / "lbservice.open").read_bytes())
+        query = "SELECT total(closed * (kind = 'gave-up')), max(id) FROM events"
+        ((stored, last_id),) = execute(service.state / "lbservice.db", query)
+        if (census["connections"]["api"], census["last_id"]) == (5, last_id):
+            waiting = census["unrecorded"]["api"]["counts"]
+            return stored + sum(count["closed"] for count in waiting if count["kind"] == "gave-up")
+    return None

@@ -131,6 +131,37 @@ def test_a_silent_new_flow_makes_a_hung_server_suspect_and_its_clients_leaving_i
     assert (event.server, event.count, event.of_pods) == (A, 1, 1)
 
 
+def test_each_flow_has_one_ending_however_often_its_end_is_seen(scene):
+    def end(flow, **facts):
+        for _ in range(2):
+            scene.see(flow._replace(stage=Stage.OVER), **facts)
+
+    brief, plain, expired, hung_up_on, moved, waiting, dropped = (entry(A, port) for port in range(1, 8))
+    scene.find_old(plain, expired, hung_up_on, moved, dropped)
+    scene.find_old(plain._replace(stage=Stage.OVER), hung_up_on, moved, dropped)
+    end(brief)
+    end(plain)
+    end(hung_up_on, was_ended_by_server=True)
+    scene.world.run(3).set_mode(Mode.HUNG, A)
+    scene.see(waiting, age=0.25, was_steered=True, client_has_sent=True)
+    end(dropped, was_ended_by_server=True)
+    scene.world.run(8)
+    for flow in (moved, waiting):
+        end(flow)
+    assert scene.world.factory.context.endings.counts() == {A: {"finished": 4, "lost": 1, "moved": 2}}
+
+
+def test_a_pod_that_waits_long_in_a_total_hang_has_given_up(scene):
+    scene.world.set_mode(Mode.HUNG, A, B)
+    scene.see(entry(A), was_steered=True, client_has_sent=True)
+    scene.world.run(6)
+    scene.see(entry(A), client_has_sent=True)
+    assert not scene.observer.newcomers.watched
+    scene.world.run(4)
+    scene.see(entry(A, stage=Stage.OVER))
+    assert scene.world.factory.context.endings.counts() == {A: {"gave_up": 1}}
+
+
 @pytest.mark.parametrize(("mode", "detoured"), [(Mode.UP, [POD]), (Mode.VANISHED, [])])
 def test_an_unanswered_syn_starts_afresh_and_the_checks_say_who_is_to_choose(scene, mode, detoured):
     scene.world.set_mode(mode, A)

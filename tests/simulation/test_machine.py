@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 from hypothesis import Phase, seed, settings
-from hypothesis.stateful import invariant, run_state_machine_as_test
+from hypothesis import strategies as st
+from hypothesis.stateful import invariant, rule, run_state_machine_as_test
 
 from lbservice.proxy.handshake_race import HandshakeRace
 from lbservice.registry import FAILED, Criterion, Registry, Rules, closing, observe, order, rehearsal
@@ -12,6 +13,7 @@ from tests.simulation.auditor import AuditedWorld
 from tests.simulation.ledger import RecordedWorld
 from tests.simulation.machine import Machine
 from tests.simulation.outages import Audit
+from tests.simulation.test_outages import Visitor
 from tests.simulation.words import WordAuditedWorld
 from tests.support.world import HELLO, NONSENSE, PLAINTEXT, A, B, D, FakeClient, Mode
 
@@ -21,6 +23,11 @@ class MachineWithOutages(Machine):
 
     make_world = RecordedWorld
     has_discovery = False
+
+    @rule(then=st.sampled_from([0.1, 1.5]))
+    def a_client_comes_that_may_give_up(self, then):
+        self.odd_clients.append(Visitor(self.world))
+        self.world.run(then)
 
     def stop(self):
         self.world.end_run()
