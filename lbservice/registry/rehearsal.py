@@ -6,7 +6,7 @@ copy does without the change would happen anyway, and is told apart.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,8 +17,10 @@ from lbservice.base.outcome import Outcome
 from lbservice.registry import observe
 from lbservice.registry.closing import Wait
 from lbservice.registry.events import CloseOrder, Event, Reason
+from lbservice.registry.order import Criterion
 from lbservice.registry.registry import Registry
 from lbservice.registry.state import Check, Condition, Server
+from lbservice.registry.states import Status
 
 Change = Callable[[Registry, float], object]
 _CHECKS_IN_A_TURN = 200
@@ -48,8 +50,17 @@ class Destination(NamedTuple):
     """Where new clients go. With no address they are refused."""
 
     addresses: tuple[Address, ...]
+    # Whether the pool is content with them. With an empty list, it is content with a default that works.
     is_good: bool
     is_default: bool
+
+
+class Detour(NamedTuple):
+    """By the time of the first closing, new clients no longer go where they did just after the change."""
+
+    to: Destination
+    # One new connection before then would make the earlier destination ACTIVE, and so keep it the choice.
+    only_if_idle: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,9 +75,11 @@ class Rehearsal:
     before: Destination
     next: Destination
     later: Destination
-    # The change's own events, and each server's condition once the checks have caught up.
+    detour: Detour | None
     events: Sequence[Event]
+    # Once the checks have caught up: each server's condition, and which servers are kept to fall back on.
     conditions: Mapping[Address, Condition]
+    standbys: Collection[Address]
 
     @property
     def closes(self) -> int:
@@ -98,7 +111,17 @@ def rehearse(
     for (_, wait), count in (with_it.waiting() - without.waiting()).items():
         waiting[wait] += count
     return Rehearsal(
-        closings, anyway, spared, waiting, before, destination, with_it.later, events, with_it.conditions
+        closings,
+        anyway,
+        spared,
+        waiting,
+        before,
+        destination,
+        with_it.later,
+        with_it.detour,
+        events,
+        with_it.conditions,
+        with_it.standbys,
     )
 
 
@@ -123,16 +146,31 @@ def _tell_apart(with_it: _Closed, without: _Closed) -> tuple[dict[Reason, Batch]
 def _destination(registry: Registry) -> Destination:
     choice = registry.choice()
     addresses = dict.fromkeys(server.address.named for server in choice.sharing) if choice else ()
-    return Destination(tuple(addresses), bool(registry.good), list(addresses) == [registry.default])
+    is_good = registry.status in (Status.OK, Status.DEGRADED)
+    return Destination(tuple(addresses), is_good, list(addresses) == [registry.default])
+
+
+def _detour(registry: Registry, earlier: Destination) -> Detour | None:
+    present, choice = _destination(registry), registry.choice()
+    if present.addresses == earlier.addresses:
+        return None
+    passed_over = choice.passed_over if choice else {}
+    # Being ACTIVE outranks these two criteria.
+    nearly_chosen = [*passed_over.get(Criterion.RESTARTED, ()), *passed_over.get(Criterion.HASH, ())]
+    left_out = {server.address.named for server in nearly_chosen if server.good} - {*present.addresses}
+    return Detour(present, len(earlier.addresses) == 1 and earlier.addresses[0] in left_out)
 
 
 class _Run:
     later: Destination
-    conditions: dict[Address, Condition]
+    detour: Detour | None = None
 
     def __init__(self, registry: Registry, last_byte: Callable[[Address], float], now: float) -> None:
         self.registry = registry.copy()
         self.closed: _Closed = {}
+        self.conditions: dict[Address, Condition] = {}
+        self.standbys: set[Address] = set()
+        self._has_caught_up = False
         self._began = self._now = self._previous = now
         recently = now - registry.rules.recent_byte
         self._sending = {
@@ -174,12 +212,18 @@ class _Run:
                 if has_changed and rounds <= caught_up:
                     caught_up = min(rounds + enough, _LONGEST_CHAIN * enough)
                 if rounds == caught_up:
-                    self.later = _destination(registry)
-                    self.conditions = {address: row.best.condition for address, row in registry.rows.items()}
+                    self._note_outcome()
             elif deadline < math.inf:
                 self._now = deadline
             else:
                 return
+
+    def _note_outcome(self) -> None:
+        """The checks have caught up with the change."""
+        rows = self.registry.rows
+        self._has_caught_up, self.later = True, _destination(self.registry)
+        self.conditions = {address: row.best.condition for address, row in rows.items()}
+        self.standbys = {address for address, row in rows.items() if row.wanted and not row.listed}
 
     def _time_for_a_round(self) -> float:
         """The longest that it may take until each check that matters has begun afresh, and ended."""
@@ -216,6 +260,8 @@ class _Run:
         while orders := [
             o for o in self.registry.advance(self._now, self.last_byte) if o.silent_since is None
         ]:
+            if self._has_caught_up and not self.closed:
+                self.detour = _detour(self.registry, self.later)
             for order in orders:
                 self._obey(order)
             closed = True

@@ -15,11 +15,11 @@ _MOST_NAMED = 3
 # Whoever makes a change that closes connections for one of these knows why.
 _ASKED_FOR = (Reason.DRAIN, Reason.FORCED_FAILBACK, Reason.REMOVAL)
 _WILL_BE = {
-    Condition.GOOD: "becomes good",
+    Condition.GOOD: "becomes good, if it passes its checks",
     Condition.DRAINED: "stays drained",
     Condition.SLOW: "is not good, since it is slow",
     Condition.FAILING: "is not good, since it fails its checks",
-    Condition.UNLISTED: "is not listed",
+    Condition.UNLISTED: "gets no new connections, since it has left the list",
     Condition.RECOVERING: "is not good yet",
     Condition.UNCHECKED: "is not good yet",
     None: "is not in the pool",
@@ -47,12 +47,23 @@ class ReloadPreview(Struct, frozen=True):
     pools: dict[str, Preview]
 
 
-def tell(rehearsal: Rehearsal, subjects: Sequence[Address] = ()) -> Preview:
-    """It says what becomes of the ``subjects``: those that are added or undrained."""
+def tell(rehearsal: Rehearsal, subjects: Sequence[Address] = (), why_idle: str = "") -> Preview:
+    """It says what becomes of the ``subjects``: those that are added or undrained.
+
+    ``why_idle`` is given for an operation that would change nothing.
+    """
     closes, later = _batches(rehearsal.closings, _ASKED_FOR) or "nothing", rehearsal.later
-    sentences = [f"Closes {closes}; new ones {_where(rehearsal.next)}"]
-    if later.addresses != rehearsal.next.addresses:
+    # A server that only awaits its first checks is no reason to say that none is good.
+    at_first = later if later.addresses == rehearsal.next.addresses else rehearsal.next
+    if why_idle:
+        sentences = [f"Changes nothing: {why_idle}", f"New connections {_where(at_first)}"]
+    else:
+        sentences = [f"Closes {closes}; new ones {_where(at_first)}"]
+    if later != at_first:
         sentences.append(f"After the next checks they {_where(later)}")
+    if detour := rehearsal.detour:
+        unless = f", unless one has gone to {_names(later.addresses)} by then" if detour.only_if_idle else ""
+        sentences.append(f"From the first closing on they {_where(detour.to)}{unless}")
     if rehearsal.anyway:
         sentences.append(f"With or without this, lbservice closes {_batches(rehearsal.anyway)}")
     if {*rehearsal.closings, *rehearsal.anyway} - {Reason.FAILURE}:
@@ -61,14 +72,11 @@ def tell(rehearsal: Rehearsal, subjects: Sequence[Address] = ()) -> Preview:
         sentences.append(f"It spares {plural(rehearsal.spared, 'connection')} that would have been closed")
     for wait, count in rehearsal.waiting.items():
         sentences.append(f"{plural(count, 'connection')} will be {WAITS[wait]}")
-    for address in subjects[:_MOST_NAMED]:
-        condition = rehearsal.conditions.get(address)
-        proviso = ", if it passes its checks" if condition is Condition.GOOD else ""
-        sentences.append(f"Then {address} {_WILL_BE[condition]}{proviso}")
+    sentences += [f"Then {address} {_future_of(address, rehearsal)}" for address in subjects[:_MOST_NAMED]]
     sentences += side_effects(rehearsal.events)
     caution = None
     if rehearsal.before.is_good and not later.is_good and later.addresses:
-        which = "the default, " * later.is_default + _names(later.addresses)
+        which = f"the default, {later.addresses[0]}" if later.is_default else _names(later.addresses)
         caution = f"This leaves no good server, so the pool will fall back to {which}."
     summary = " ".join(f"{sentence}." for sentence in sentences)
     return Preview(
@@ -76,8 +84,17 @@ def tell(rehearsal: Rehearsal, subjects: Sequence[Address] = ()) -> Preview:
     )
 
 
+def _future_of(address: Address, rehearsal: Rehearsal) -> str:
+    condition = rehearsal.conditions.get(address)
+    if condition is Condition.UNLISTED and address in rehearsal.standbys:
+        if address in rehearsal.later.addresses:
+            return "is in use, for as long as no listed server is good"
+        return "stands by, for when no listed server is good"
+    return _WILL_BE[condition]
+
+
 def side_effects(events: Iterable[Event]) -> Iterator[str]:
-    """The cautions of the balancer's own that a change ends."""
+    """Names the precautions, such as the stampede guard, that a change ends."""
     events = list(events)
     if any(event.kind is Kind.STEADY for event in events):
         yield "The stampede guard ends"

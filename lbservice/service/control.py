@@ -75,7 +75,7 @@ class Control:
         except Unavailable as error:
             raise Unavailable(f"{done}, but may return after a restart, since {error}") from None
 
-    async def preview(self, change: Change, subjects: Sequence[Address] = ()) -> Preview:
+    async def preview(self, change: Change, subjects: Sequence[Address] = (), why_idle: str = "") -> Preview:
         """Rehearses one change at a time, between turns of the traffic. Raises what the change would."""
         async with self._preview_lock:
             steps = rehearse(self.registry, change, self._last_byte, self.clock.seconds())
@@ -86,7 +86,7 @@ class Control:
                         next(steps)
                     await sleep(self.clock, 0)
             except StopIteration as end:
-                return tell(end.value, subjects)
+                return tell(end.value, subjects, why_idle)
 
     async def preview_members(
         self, edit: Callable[[Membership], None], added: Sequence[Address] = (), rules: Rules | None = None

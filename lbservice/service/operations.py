@@ -32,8 +32,8 @@ SERVER_PATH = POOL_PATH + "/servers/{address}"
 class Result(NamedTuple):
     changed: bool
     # What a page says if it changed something, and if it did not.
-    did: str = ""
-    idle: str = ""
+    did: str
+    idle: str
 
     @property
     def sentence(self) -> str:
@@ -72,7 +72,9 @@ class Operation(Generic[B]):
     async def preview(self) -> Preview:
         """Raises what the change would raise."""
         self._check()
-        return await self._rehearse()
+        if self._would_change():
+            return await self._rehearse()
+        return await self.pool.preview(lambda twin, now: None, why_idle=self._why_idle())
 
     async def perform(self, actor: str) -> Result:
         """Callers must not cancel this, or a change could be stored and not applied."""
@@ -82,6 +84,13 @@ class Operation(Generic[B]):
 
     def _check(self) -> None:
         """Raises if the pool, as it is now, forbids the change."""
+
+    def _would_change(self) -> bool:
+        raise NotImplementedError
+
+    def _why_idle(self) -> str:
+        """Why it changes nothing, if it does not. The preview and the result both say this."""
+        raise NotImplementedError
 
     async def _rehearse(self) -> Preview:
         raise NotImplementedError
@@ -104,6 +113,22 @@ class Drain(Operation[bodies.DrainBody]):
         timeout = usual if body.timeout is None else body.timeout
         return DrainMark(now, now + timeout, body.over, body.reason, actor)
 
+    def _would_change(self) -> bool:
+        registry = self.pool.registry
+        earlier = registry.drains.local.get(self.server)
+        # A preview does not know who will ask, and takes it to be the same person as before.
+        asked = self._asked(earlier.actor if earlier else "", self.pool.clock.seconds())
+        return registry.plan_drain(self.server, asked, self.body.force) != earlier
+
+    @property
+    def _set_aside(self) -> str:
+        return f"drain of {self.server} is set aside until another server works"
+
+    def _why_idle(self) -> str:
+        if self.pool.registry.drains.is_set_aside(self.server):
+            return f"the {self._set_aside}"
+        return f"{self.server} is drained already"
+
     async def _rehearse(self) -> Preview:
         def drain(registry: Registry, now: float) -> None:
             planned = registry.plan_drain(self.server, self._asked("", now), self.body.force)
@@ -118,10 +143,8 @@ class Drain(Operation[bodies.DrainBody]):
         changed = planned != registry.drains.local.get(server)
         await pool.save_first(pool.stored_form({**registry.drains.local, server: planned}))
         registry.drain(server, planned, pool.clock.seconds(), asked)
-        if registry.drains.is_set_aside(server):
-            why = f"drain of {server} is set aside until another server works"
-            return Result(changed, f"The {why}", f"the {why}")
-        return Result(changed, f"{server} is drained", f"{server} was drained already")
+        did = f"The {self._set_aside}" if registry.drains.is_set_aside(server) else f"{server} is drained"
+        return Result(changed, did, self._why_idle())
 
 
 class Undrain(Operation[bodies.Nothing]):
@@ -142,16 +165,22 @@ class Undrain(Operation[bodies.Nothing]):
                 )
             registry.find(server)
 
+    def _would_change(self) -> bool:
+        return self.server in self.pool.registry.drains.local
+
+    def _why_idle(self) -> str:
+        return f"{self.server} is not drained"
+
     async def _rehearse(self) -> Preview:
         server = self.server
         return await self.pool.preview(lambda twin, now: twin.undrain(server, now, ""), [server])
 
     async def _apply(self, actor: str) -> Result:
         pool, server, registry = self.pool, self.server, self.pool.registry
-        changed = server in registry.drains.local
+        changed = self._would_change()
         registry.undrain(server, pool.clock.seconds(), actor)
         await pool.save_afterwards("the drain is lifted", pool.stored_form(registry.drains.local))
-        return Result(changed, f"The drain of {server} is lifted", f"{server} was not drained")
+        return Result(changed, f"The drain of {server} is lifted", self._why_idle())
 
 
 class Forget(Operation[bodies.Nothing]):
@@ -172,6 +201,14 @@ class Forget(Operation[bodies.Nothing]):
             raise Refused(f"{discovery.type} discovery still lists {server}; forget it once it is dropped")
         raise Refused(f"{server} cannot be missing, since discovery has not dropped it")
 
+    def _would_change(self) -> bool:
+        changed: list[bool] = []
+        self.pool.membership.rehearse(lambda members: changed.append(members.forget(self.server, "")))
+        return changed[0]
+
+    def _why_idle(self) -> str:
+        return f"{self.server} is not missing"
+
     async def _rehearse(self) -> Preview:
         server, membership = self.server, self.pool.membership
         was_missing, after = membership.absences.awaited.get(server), list[Status]()
@@ -187,12 +224,21 @@ class Forget(Operation[bodies.Nothing]):
     async def _apply(self, actor: str) -> Result:
         changed = self.pool.membership.forget(self.server, actor)
         await self.pool.save_afterwards("the server is forgotten", {})
-        return Result(changed, f"{self.server} is forgotten", f"{self.server} was not missing")
+        return Result(changed, f"{self.server} is forgotten", self._why_idle())
 
 
 class Failback(Operation[bodies.FailbackBody]):
     name, body_type = "failback", bodies.FailbackBody
     offered: ClassVar = {POOL_PATH: "Move all to the best server.", SERVER_PATH: "Move all to this server."}
+
+    def _would_change(self) -> bool:
+        return self.pool.registry.copy().failback(self.address, self.body.over, self.pool.clock.seconds(), "")
+
+    def _why_idle(self) -> str:
+        plan = self.pool.registry.plan_failback(self.address)
+        if plan.levels:
+            return "the load is level already"
+        return f"{plan.target.address.named} has all the traffic already"
 
     async def _rehearse(self) -> Preview:
         address, over = self.address, self.body.over
@@ -213,8 +259,7 @@ class Failback(Operation[bodies.FailbackBody]):
             did = f"Levelled the load by closing {count}"
         else:
             did = f"Failed back to {target}, and closed {count}"
-        idle = "the load was level already" if plan.levels else f"{target} had all the traffic already"
-        return Result(changed, ". ".join([did, *side_effects(events)]), idle)
+        return Result(changed, ". ".join([did, *side_effects(events)]), self._why_idle())
 
 
 class _ListEdit(Operation[B]):
@@ -223,8 +268,15 @@ class _ListEdit(Operation[B]):
     def _edit(self, listed: list[Address]) -> list[Address]:
         raise NotImplementedError
 
-    def _result(self, changed: bool, added: list[Address]) -> Result:
-        return Result(changed)
+    def _did(self, added: list[Address]) -> str:
+        return "Replaced the list"
+
+    def _would_change(self) -> bool:
+        listed = self.pool.membership.listed
+        return self._edit(listed) != listed
+
+    def _why_idle(self) -> str:
+        return "the list is the same"
 
     def _new_list(self) -> tuple[list[Address], list[Address]]:
         """The whole list, and the servers that are new in it."""
@@ -243,15 +295,19 @@ class _ListEdit(Operation[B]):
 
     async def _rehearse(self) -> Preview:
         servers, added = self._new_list()
-        return await self.pool.preview_members(lambda members: members.replace_list(servers, ""), added)
+        preview = await self.pool.preview_members(lambda members: members.replace_list(servers, ""), added)
+        if servers:
+            return preview
+        emptied = f"The list is then empty, which leaves only the default, {self.pool.membership.default}."
+        return replace(preview, summary=f"{preview.summary} {emptied}")
 
     async def _apply(self, actor: str) -> Result:
         membership, (servers, added) = self.pool.membership, self._new_list()
-        changed = servers != membership.listed
+        changed = self._would_change()
         if changed or not self.pool.store.is_loaded:
             await self.pool.save_first({"list": membership.list_record(servers)})
             membership.replace_list(servers, actor)
-        return self._result(changed, added)
+        return Result(changed, self._did(added), self._why_idle())
 
 
 class SetServers(_ListEdit[bodies.ServersBody]):
@@ -273,9 +329,11 @@ class Add(_ListEdit[bodies.AddBody]):
     def _edit(self, listed: list[Address]) -> list[Address]:
         return list(dict.fromkeys([*listed, *self.body.address]))
 
-    def _result(self, changed: bool, added: list[Address]) -> Result:
-        typed = _named(self.body.address)
-        return Result(changed, f"Added {_named(added)} to the list", f"the list had {typed} already")
+    def _did(self, added: list[Address]) -> str:
+        return f"Added {_named(added)} to the list"
+
+    def _why_idle(self) -> str:
+        return f"the list has {_named(self.body.address)} already"
 
 
 class Remove(_ListEdit[bodies.RemoveBody]):
@@ -291,13 +349,11 @@ class Remove(_ListEdit[bodies.RemoveBody]):
             raise Refused(f"removing {self.server} would leave no working server")
         return [other for other in listed if other != self.server]
 
-    async def _rehearse(self) -> Preview:
-        if self.server not in self.pool.membership.listed:
-            raise Refused(f"{self.server} is not in the list")
-        return await super()._rehearse()
+    def _did(self, added: list[Address]) -> str:
+        return f"Removed {self.server} from the list"
 
-    def _result(self, changed: bool, added: list[Address]) -> Result:
-        return Result(changed, f"Removed {self.server} from the list", f"{self.server} was not in the list")
+    def _why_idle(self) -> str:
+        return f"{self.server} is not in the list"
 
 
 class SetDefault(Operation[bodies.DefaultBody]):
@@ -308,16 +364,22 @@ class SetDefault(Operation[bodies.DefaultBody]):
         if self.body.address is None and not self.pool.membership.listed:
             raise Refused("the list is empty, so having no default would cut this node off")
 
+    def _would_change(self) -> bool:
+        return bool(self.body.address != self.pool.membership.default)
+
+    def _why_idle(self) -> str:
+        return f"{self.body.address} is the default already" if self.body.address else "there is no default"
+
     async def _rehearse(self) -> Preview:
         return await self.pool.preview_members(lambda members: members.replace_default(self.body.address, ""))
 
     async def _apply(self, actor: str) -> Result:
         membership, default = self.pool.membership, self.body.address
-        changed = default != membership.default
+        changed = self._would_change()
         # Saved even if it is the same, so that a default from a kubeconfig no longer follows that file.
         await self.pool.save_first({"default": membership.default_record(default)})
         membership.replace_default(default, actor)
-        return Result(changed)
+        return Result(changed, "Changed the default", self._why_idle())
 
 
 def _named(addresses: Sequence[Address]) -> str:

@@ -44,9 +44,9 @@ def test_forms_and_notices_say_what_happened(balance, make_server, hold, tmp_pat
     service = balance(a, b, top={"admin": {"read_token_file": tmp_path / "reader"}})
     operator, of_a, of_b = Operator(service), f"servers/{a}", f"servers/{b}"
 
-    assert f"Nothing changed: the list had {a} already." in operator.send("add", address=str(a))
+    assert f"Nothing changed: the list has {a} already." in operator.send("add", address=str(a))
     assert service.server(a)["source"] == "settings"
-    assert f"Nothing changed: {a} was not drained." in operator.send(f"{of_a}/undrain")
+    assert f"Nothing changed: {a} is not drained." in operator.send(f"{of_a}/undrain")
     assert f"Failed back to {a}, and closed 0 connections." in operator.send(f"{of_a}/failback")
     hold(service, 2)
     assert "in 2 h 59 min;" in operator.send(f"{of_a}/drain", timeout="2h59m", preview=1)
@@ -75,7 +75,7 @@ def test_forms_and_notices_say_what_happened(balance, make_server, hold, tmp_pat
     default.stop()
     service.wait(lambda: f"The default, {default}, refuses connections." in words(operator.get("/")))
     assert f"Removed {b} from the list." in operator.send(f"{of_b}/remove", force="true")
-    assert f"Nothing changed: {b} was not in the list." in operator.send(f"{of_b}/remove")
+    assert f"Nothing changed: {b} is not in the list." in operator.send(f"{of_b}/remove")
 
     assert operator.get("/pools/api/servers/a:1?kind=drain").status == 404
     for back, cancel in (("/", "/"), ("//evil.example", f"/pools/api/{of_a}")):
@@ -170,7 +170,7 @@ def test_levelling_says_so_and_discovery_takes_away_the_list_buttons(make_servic
     (tmp_path / "list").write_text(f"{a}\n{b}\n")
     service = make_service({"policy": "spread", "discovery": {"path": tmp_path / "list", "interval": 0.1}})
     operator = Operator(service.start().wait_good(a, b))
-    assert "Nothing changed: the load was level already." in operator.send("failback")
+    assert "Nothing changed: the load is level already." in operator.send("failback")
     pages = [operator.get(path) for path in ("/", "/pools/api", f"/pools/api/servers/{a}")]
     assert all(page.status == 200 and not re.search(r"/(add|remove)\b", page.text) for page in pages)
     assert "from file discovery" in words(pages[0]) and "last success" in words(pages[0])
