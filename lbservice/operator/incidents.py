@@ -16,6 +16,8 @@ from lbservice.operator.servers import who
 _CAUSES = {"timeout": "did not answer", "refused": "refused connections", "shutdown": "shut down"}
 # The counts that an outage has, by their names in JSON, with the words for them.
 _OF_AN_OUTAGE = {"closed": "moved", "rescued": "rescued", "lost": "lost"}
+# An incident with more outages than this is told worst first. So many of them precede its other costs.
+_MOST_IN_ORDER, _LEADING = 10, 5
 
 
 class Sighting(NamedTuple):
@@ -78,6 +80,11 @@ class FleetOutage:
 
     def total(self, what: str) -> int:
         return sum(getattr(sighting.outage, what) for sighting in self.sightings)
+
+    @property
+    def cost(self) -> tuple[int, int, int]:
+        """The connections that it touched, with the worst kind first."""
+        return self.total("lost"), self.total("closed"), self.total("rescued")
 
     def commonest(self, what: str) -> str:
         return str(
@@ -165,14 +172,26 @@ class FleetIncident:
         if self.without_outage:
             node, incident = self.without_outage
             return [f"On {node.name}: {incident.summary}"]
-        told = [outage.summary for outage in self.outages]
+        if len(self.outages) <= _MOST_IN_ORDER:
+            return [
+                *(outage.summary for outage in self.outages),
+                *self._tell_cut_off(),
+                *self._tell_the_rest(),
+            ]
+        ranked = [outage.summary for outage in sorted(self.outages, key=lambda o: o.cost, reverse=True)]
+        return [*self._tell_cut_off(), *ranked[:_LEADING], *self._tell_the_rest(), *ranked[_LEADING:]]
+
+    def _tell_cut_off(self) -> Iterator[str]:
         if cut_off := self.cut_off:
             nodes = {node.name: node for node, _ in self._costs if node.name in cut_off}
             longest = exact_span(math.ceil(max(cut_off.values())))
             whom = _whom(
                 list(nodes.values()), self.coverage, [n for n in self.unheard if n.name not in nodes]
             )
-            told.append(f"No server worked for {whom}, for {'up to ' if len(nodes) > 1 else ''}{longest}.")
+            yield f"No server worked for {whom}, for {'up to ' if len(nodes) > 1 else ''}{longest}."
+
+    def _tell_the_rest(self) -> list[str]:
+        told = []
         if refused := self._beyond_outages("refused"):
             told.append(f"{plural(refused, 'client')} {'was' if refused == 1 else 'were'} refused.")
         if gave_up := self._beyond_outages("gave_up"):

@@ -1,12 +1,11 @@
 """Tells an incident in a few sentences that can be pasted into a post-mortem. It says only what was seen."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
 from lbservice.base.outcome import Outcome
 from lbservice.base.text import exact_span, plural, printable
-from lbservice.registry.events import ENDED_BY_SERVER, Kind
-from lbservice.registry.states import State
+from lbservice.registry import ENDED_BY_SERVER, Kind, State
 from lbservice.reporting.outages import OF_A_SERVER, Crash, Incident, Outage, Series, is_first_sight
 from lbservice.reporting.pods import PodCounts
 from lbservice.reporting.snapshot import IncidentSnapshot, OutageEnding, OutageSnapshot, Time
@@ -50,8 +49,7 @@ def tell(incident: Incident, now: float) -> IncidentSnapshot:
     gave_up, watched = incident.total(Kind.GAVE_UP), incident.is_watched
     is_drill = incident.is_drill(now)
     sentences = ["Drill."] if is_drill else [_planned(outages, now)] if incident.planned else []
-    sentences += [outage.summary for outage in outages[:_MOST_TOLD]]
-    sentences += [f"{sentence}." for sentence in story.the_rest()]
+    sentences += story.in_order(outages) if len(outages) <= _MOST_TOLD else story.worst_first(outages)
     return IncidentSnapshot(
         id=incident.first.id,
         began=Time(incident.began),
@@ -78,6 +76,15 @@ def _planned(outages: Iterable[OutageSnapshot], now: float) -> str:
     if any(outage.ended is None and now - outage.began > _LONGEST_RESTART for outage in outages):
         return f"A drained server has been down for more than {exact_span(_LONGEST_RESTART)}."
     return "Planned work."
+
+
+def _cost(outage: OutageSnapshot) -> tuple[int, int, int]:
+    """The connections that it touched, with the worst kind first."""
+    return outage.lost, outage.closed, outage.rescued
+
+
+def _full_stops(clauses: Iterable[str]) -> list[str]:
+    return [f"{clause}." for clause in clauses]
 
 
 def _time(moment: float | None) -> Time | None:
@@ -164,17 +171,34 @@ class _Story:
             ending += f" (lbservice did not run for {exact_span(outage.unwatched)} of that time)"
         return ending
 
-    def the_rest(self) -> Iterator[str]:
-        """What belongs to no one outage."""
+    def in_order(self, outages: Sequence[OutageSnapshot]) -> list[str]:
+        rest = [*self._stall(), *self._cut_off(), *self._other_costs()]
+        return [outage.summary for outage in outages] + _full_stops(rest)
+
+    def worst_first(self, outages: Sequence[OutageSnapshot]) -> list[str]:
+        """For an incident with too many outages to tell them all."""
+        ranked = sorted(outages, key=lambda outage: (_cost(outage), outage.ended is None), reverse=True)
+        told, untold = ranked[:_MOST_TOLD], ranked[_MOST_TOLD:]
+        touched = sum(sum(_cost(outage)) for outage in untold)
+        cost = plural(touched, "connection") if touched else "no connection"
+        return [
+            *_full_stops(self._cut_off()),
+            *(outage.summary for outage in told if any(_cost(outage))),
+            *_full_stops([*self._stall(), *self._other_costs()]),
+            *(outage.summary for outage in told if not any(_cost(outage))),
+            f"{plural(len(untold), 'more outage')} touched {cost}.",
+        ]
+
+    def _stall(self) -> Iterator[str]:
         incident = self._incident
-        if untold := incident.outages[_MOST_TOLD:]:
-            yield f"{plural(len(untold), 'more outage')} followed"
         if stall := incident.first_stall:
             began = self._clock(stall.time - (stall.seconds or 0))
             in_all = " in all" if incident.stalled != stall.seconds else ""
             yield f"lbservice itself was stalled for {exact_span(incident.stalled)}{in_all}, from {began}"
-        if cut := incident.first_cut:
-            yield from self._cut_off(cut)
+
+    def _other_costs(self) -> Iterator[str]:
+        """What else belongs to no one outage."""
+        incident = self._incident
         # A pool may have thousands of servers that lose races, and the pool's own counts must not give way.
         in_order = sorted(incident.series.values(), key=lambda series: series.first.kind in OF_A_SERVER)
         yield from map(self._series, in_order[:_MOST_TOLD])
@@ -195,8 +219,11 @@ class _Story:
         if incident.is_watched and not touched and not any(o.counts.total() for o in incident.outages):
             yield "No connection was closed, lost or refused" + " so far" * (incident.ended is None)
 
-    def _cut_off(self, first: Record) -> Iterator[str]:
-        incident, none = self._incident, "No undrained server" if first.drained else "No server"
+    def _cut_off(self) -> Iterator[str]:
+        incident, first = self._incident, self._incident.first_cut
+        if first is None:
+            return
+        none = "No undrained server" if first.drained else "No server"
         if lengths := [end - began for began, end in incident.cuts if end is not None]:
             length = exact_span(sum(lengths)) + (" in all" if len(lengths) > 1 else "")
             length = f"at least {length}" if incident.was_cut_off_at_stop else length

@@ -90,3 +90,11 @@ def test_a_long_text_is_cut_after_a_sentence_or_a_word():
     assert bounded("It stopped at noon. " * 9, 50) == "It stopped at noon. It stopped at noon. ..."
     assert bounded("connections " * 9, 50) == "connections connections connections ..."
     assert [len(bounded(text, 50)) for text in ("x" * 99, "\n" * 40, "x" * 50)] == [50, 50, 50]
+
+
+def test_an_incident_with_many_outages_leads_with_what_cost_most_and_leaves_none_out():
+    outages = [seen(100 + n, 200, f"cp{n}:1", lost=7 * (n == 13)) for n in range(14)]
+    (sentences,) = told(witness("n", NOW, outages, cut_off=30, gave_up=2))
+    assert sentences[0].startswith("No server worked") and sentences[1].startswith("cp13:1 ")
+    assert "2 clients gave up." in sentences[:12]
+    assert sum(sentence.startswith("cp") for sentence in sentences) == 14
