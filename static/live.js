@@ -5,6 +5,9 @@
 const EVERY = 1000;
 const PATIENCE = 4000;
 const STARTLED_FOR = 600;
+// The blocks of changing text that stand above rows and buttons.
+const TEXT_ABOVE_ROWS = ".pool > header, .traffic:not(.lately), .order, #summary, #effect";
+const ROWS = "tr, .lane > *, .incidents > li, .hold, .actions";
 const banner = document.getElementById("lost");
 const firstTitle = document.title;
 let lastContact = new Date();
@@ -35,6 +38,7 @@ function update(shown, fresh) {
     return;
   }
   if (shown.matches("input:not([type=hidden])")) return;
+  if (shown.matches("details")) fresh.open = shown.open;
   copyAttributes(shown, fresh);
 
   const spare = new Map();
@@ -59,6 +63,36 @@ function update(shown, fresh) {
 
 function underPointer() {
   return pointer && document.elementFromPoint(...pointer)?.closest("a, button");
+}
+
+// Makes a change to the page, and moves its rows as little as it can. Text that gets shorter keeps its room,
+// so that rows do not go back and forth. If the row under the mouse moves all the same, the page scrolls with it.
+function steadily(change) {
+  const heights = [...document.querySelectorAll(TEXT_ABOVE_ROWS)].map((block) => [block, block.getBoundingClientRect().height]);
+  const row = pointer && document.elementFromPoint(...pointer)?.closest(ROWS);
+  const top = row?.getBoundingClientRect().top;
+  change();
+  for (const [block, height] of heights) block.style.minHeight = `${height}px`;
+  const moved = row?.isConnected ? row.getBoundingClientRect().top - top : 0;
+  if (!moved) return;
+  // A short page needs room to scroll into.
+  document.body.style.minHeight = `${scrollY + moved + innerHeight}px`;
+  scrollBy(0, moved);
+}
+
+function obstacles() {
+  return document.getElementById("effect")?.dataset.obstacles;
+}
+
+function showNews(page) {
+  const before = obstacles();
+  for (const shown of document.querySelectorAll("[data-live]")) {
+    const fresh = page.getElementById(shown.id);
+    if (fresh) update(shown, fresh);
+    else if (shown.id === "notice") shown.remove();
+  }
+  // A form's refusal goes with its cause. If something else is in the way now, the preview says so.
+  if (obstacles() !== before) document.getElementById("error")?.remove();
 }
 
 function source() {
@@ -94,11 +128,7 @@ async function refresh() {
       if (failure) update(document.getElementById("failure"), failure);
       report("");
     } else if (response.ok) {
-      for (const shown of document.querySelectorAll("[data-live]")) {
-        const fresh = page.getElementById(shown.id);
-        if (fresh) update(shown, fresh);
-        else if (shown.id === "notice") shown.remove();
-      }
+      steadily(() => showNews(page));
       document.title = page.title || firstTitle;
       lastContact = new Date();
       report("");
@@ -126,6 +156,10 @@ document.addEventListener("visibilitychange", refresh);
 document.addEventListener("mousemove", (event) => {
   pointer = [event.clientX, event.clientY];
   startledUntil = 0;
+});
+document.documentElement.addEventListener("mouseleave", () => (pointer = null));
+window.addEventListener("resize", () => {
+  for (const block of document.querySelectorAll(TEXT_ABOVE_ROWS)) block.style.minHeight = "";
 });
 document.addEventListener("click", (event) => {
   // A click with no count is the keyboard's, and goes to the element that has the focus.

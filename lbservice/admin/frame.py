@@ -51,6 +51,7 @@ class Frame:
             # One who has not logged in is asked to, on the way to the change.
             "may_change": session is None or session.may_change,
             "now": self._wall.now(),
+            "range_query": "",
             "notice": None,
             "notice_tone": "ok",
             "error": None,

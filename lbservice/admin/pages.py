@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
 from klein import Klein
 from twisted.python.failure import Failure
@@ -15,7 +16,7 @@ from lbservice.admin.frame import Frame, own_path, redirect
 from lbservice.admin.repeats import Repeats
 from lbservice.admin.requests import form_of, query_of, set_error_status, shielded
 from lbservice.admin.server import Request
-from lbservice.admin.views import Place, Views
+from lbservice.admin.views import Place, Views, range_query
 from lbservice.base.address import parse_address
 from lbservice.base.errors import BadInput, Refused, Unavailable
 from lbservice.reporting.reader import ServiceReader
@@ -49,8 +50,9 @@ class Pages:
         notice = self._notices.find(query_of(request).get("done", ""))
         calm = all(pool.has_good_server for pool in self._service.pools())
         tone = "ok" if notice and notice.changed and calm else ""
+        context |= {"notice": notice and notice.sentence, "notice_tone": tone}
         return await self._frame.page(
-            request, template, notice=notice and notice.sentence, notice_tone=tone, **context
+            request, template, range_query=range_query(query_of(request)), **context
         )
 
     @app.route("/", methods=["GET"])
@@ -93,6 +95,8 @@ class Pages:
             raise NeedsToken()
         pool, server = self._service.pool(name), parse_address(address) if address else None
         chosen = Action(action, self._control(name), server, {key: typed.get(key, "") for key in LABELS})
+        back = own_path(typed.get("back", ""))
+        kept = range_query(dict(parse_qsl(urlsplit(back or "").query)))
         if actor and "preview" not in typed:
             try:
                 form = (request.path, typed.get("form") or form_id, *chosen.form.values())
@@ -102,7 +106,9 @@ class Pages:
             else:
                 stays = server and action in ("drain", "undrain") and pool.snapshot([server]).servers
                 page = self._frame.link(pool.name, server) if stays else f"{self._access.prefix}/"
-                return redirect(request, f"{page}?done={self._notices.issue(notice)}")
+                return redirect(
+                    request, f"{page}{kept}{'&' if kept else '?'}done={self._notices.issue(notice)}"
+                )
         try:
             effect = await chosen.preview()
         except (BadInput, Refused) as refusal:
@@ -114,7 +120,9 @@ class Pages:
             drain=server and pool.server(server, may_be_gone=True).drain,
             action=chosen,
             labels=LABELS,
-            back=own_path(typed.get("back", "")),
+            back=back,
+            range_query=kept,
+            store_works=self._service.process().store_works,
             effect=effect,
             obstacle=obstacle and str(obstacle),
             refused=isinstance(obstacle, Refused),

@@ -47,6 +47,11 @@ class Place:
         return "?" + urlencode({key: value for key, value in (self._values | changes).items() if value})
 
 
+def range_query(typed: Mapping[str, str]) -> str:
+    """The query that carries the chosen time range on to another page, if one was chosen."""
+    return f"?range={typed['range']}" if typed.get("range") in RANGES else ""
+
+
 class Timelines:
     def __init__(self, digest: Digest, history: History, pool: PoolSnapshot, window: float) -> None:
         runs = history.runs
@@ -95,6 +100,7 @@ class Views:
         return {
             "pool": pool,
             "may_remove": reader.list_can_shrink,
+            "open_in_pool": sum(server.connections for server in pool.servers),
             "default_fails": any(server.default and server.failing for server in pool.servers),
             "carrying": sorted((s for s in pool.servers if s.connections), key=lambda s: -s.connections),
             "last_closing": self._digest.of(pool.name).last_closing,
@@ -115,6 +121,7 @@ class Views:
         view = await self._common(reader, address, place)
         view["server"] = reader.server(address, may_be_gone=True)
         view["may_remove"] = reader.list_can_shrink
+        view["open_in_pool"] = sum(count for _, count in reader.ever_used())
         view["connections"] = await reader.open_connections.page(
             address, None, place.fields.get("connections", event_id, -1), _MOST_CONNECTIONS, _NAMES_PATIENCE
         )

@@ -34,7 +34,7 @@ def test_forms_and_notices_under_a_quick_hand(balance, make_server):
         }""")
         assert moved == 0
 
-        # A row that arrives above the pointer puts another server's button under it.
+        # A row that replaces the one under the pointer puts another server's button there.
         drain_b.hover()
         page.evaluate("""() => {
             window.swallowed = new Promise((done) => new MutationObserver((_, observer) => {
@@ -44,7 +44,7 @@ def test_forms_and_notices_under_a_quick_hand(balance, make_server):
                 done(!document.body.dispatchEvent(click));
             }).observe(document.body, { childList: true, subtree: true }));
         }""")
-        service.set_servers("127.0.0.1:1", a, b)
+        service.set_servers(a, "127.0.0.1:1")
         assert page.evaluate("window.swallowed")
 
     in_browser(visit)

@@ -115,7 +115,7 @@ def test_an_operator_works_over_tls_behind_nginx_with_a_prefix(
         page.get_by_role("link", name="Pools", exact=True).click()
         page.get_by_role("link", name=f"Drain {a}", exact=True).click()
         page.get_by_role("link", name="Cancel").click()
-        expect(page).to_have_url(f"https://{front}/lb/")
+        expect(page).to_have_url(f"https://{front}/lb/?range=24h")
         page.get_by_role("link", name=f"Drain {a}", exact=True).click()
         page.get_by_label("Reason").fill("typed & kept")
         page.context.clear_cookies()
