@@ -60,3 +60,8 @@ def test_no_import_points_up_or_sideways():
 )
 def test_every_form_of_import_is_seen(source, wrong):
     assert forbidden("proxy", source) == wrong
+
+
+def test_the_registry_is_imported_only_by_its_front_door():
+    outside = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "registry"]
+    assert not [path for path in outside if "lbservice.registry." in path.read_text()]
