@@ -207,7 +207,8 @@ def drain_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--timeout",
         type=duration,
-        help="how long open connections may stay, such as 30s or 0 (default: the pool's drain_timeout)",
+        help="how long open connections may stay, such as 30s or 0"
+        " (default: the pool's drain_timeout, or 60s with --fleet)",
     )
     parser.add_argument("--over", type=duration, help="close the connections gradually, over this long")
     parser.add_argument("--reason", type=typed(values.reason), help="a note to keep in the history")

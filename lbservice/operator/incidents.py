@@ -188,7 +188,7 @@ class FleetIncident:
             whom = _whom(
                 list(nodes.values()), self.coverage, [n for n in self.unheard if n.name not in nodes]
             )
-            yield f"No server worked for {whom}, for {'up to ' if len(nodes) > 1 else ''}{longest}."
+            yield f"For {'up to ' if len(nodes) > 1 else ''}{longest}, {whom} had no working server."
 
     def _tell_the_rest(self) -> list[str]:
         told = []

@@ -29,10 +29,10 @@ _WILL_BE = {
 class Preview(Struct, frozen=True):
     """What a change would do, if checks went on as they last did and no client came or went."""
 
-    closes: Annotated[int, Meta(description="Connections that it would close, or have closed sooner.")]
+    closes: Annotated[int, Meta(description="How many connections the change would close, or close sooner.")]
     within: Annotated[
         float | None,
-        Meta(description="Seconds until the last of those is due. A busy one may stay 5 s more."),
+        Meta(description="Seconds until the last of them is due. A busy one may stay 5 s more."),
     ]
     next: Annotated[tuple[str, ...], Meta(description="The servers that new clients would be offered to.")]
     summary: str
@@ -40,7 +40,7 @@ class Preview(Struct, frozen=True):
 
 
 class ReloadPreview(Struct, frozen=True):
-    """It has each running pool that the file would change or remove."""
+    """A preview for each running pool that the settings file would change or remove."""
 
     changed: bool
     summary: str

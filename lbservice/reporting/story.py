@@ -209,7 +209,7 @@ class _Story:
             closed = plural(incident.stopped, "connection")
             yield f"lbservice was stopped {self._when(incident.stopped_at)}, which closed {closed}"
         if incident.moved_back:
-            yield f"{_were(incident.moved_back, 'connection')} moved back from the fallback"
+            yield f"{_were(incident.moved_back, 'connection')} moved back from a standby"
         if shares := [f"{n:,} {word}" for kind, word in _OF_PODS.items() if (n := incident.of_pods[kind])]:
             yield f"Pods' share of those connections: {', '.join(shares)}"
         if incident.stampede:

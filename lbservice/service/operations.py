@@ -101,7 +101,7 @@ class Operation(Generic[B]):
 
 class Drain(Operation[bodies.DrainBody]):
     name, body_type = "drain", bodies.DrainBody
-    offered: ClassVar = {SERVER_PATH: "Take it out of use."}
+    offered: ClassVar = {SERVER_PATH: "Drain the server: take it out of use."}
 
     @staticmethod
     def needs_force(pool: "Control", address: Address) -> bool:
@@ -151,7 +151,7 @@ class Undrain(Operation[bodies.Nothing]):
     """It applies even if it cannot be stored, since it may be what ends an outage."""
 
     name = "undrain"
-    offered: ClassVar = {SERVER_PATH: "Lift its drain."}
+    offered: ClassVar = {SERVER_PATH: "Lift the server's drain."}
 
     def _check(self) -> None:
         # Until the store has been read, the drain may be one that is saved and not yet known.
@@ -187,7 +187,7 @@ class Forget(Operation[bodies.Nothing]):
     """Like an undrain, it applies even if it cannot be stored."""
 
     name = "forget"
-    offered: ClassVar = {SERVER_PATH: "Stop counting a dropped server as missing."}
+    offered: ClassVar = {SERVER_PATH: "Stop waiting for a missing server."}
 
     def _check(self) -> None:
         pool, server = self.pool, self.server
@@ -229,7 +229,10 @@ class Forget(Operation[bodies.Nothing]):
 
 class Failback(Operation[bodies.FailbackBody]):
     name, body_type = "failback", bodies.FailbackBody
-    offered: ClassVar = {POOL_PATH: "Move all to the best server.", SERVER_PATH: "Move all to this server."}
+    offered: ClassVar = {
+        POOL_PATH: "Move every connection to the best server.",
+        SERVER_PATH: "Move every connection to this server.",
+    }
 
     def _would_change(self) -> bool:
         return self.pool.registry.copy().failback(self.address, self.body.over, self.pool.clock.seconds(), "")
@@ -312,7 +315,7 @@ class _ListEdit(Operation[B]):
 
 class SetServers(_ListEdit[bodies.ServersBody]):
     name, method, body_type = "servers", "PUT", bodies.ServersBody
-    offered: ClassVar = {POOL_PATH: "Replace the list."}
+    offered: ClassVar = {POOL_PATH: "Replace the list of servers."}
 
     @classmethod
     def preview_path(cls, parent: str) -> str:
@@ -358,7 +361,7 @@ class Remove(_ListEdit[bodies.RemoveBody]):
 
 class SetDefault(Operation[bodies.DefaultBody]):
     name, method, body_type = "default", "PUT", bodies.DefaultBody
-    offered: ClassVar = {POOL_PATH: "Set the default."}
+    offered: ClassVar = {POOL_PATH: "Set or clear the default server."}
 
     def _check(self) -> None:
         if self.body.address is None and not self.pool.membership.listed:

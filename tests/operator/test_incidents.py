@@ -41,7 +41,7 @@ def test_a_zones_long_outage_is_not_given_to_the_nodes_that_had_a_short_one():
         [
             f"{A} did not answer for only zone b (all 2 nodes) from 00:01:40 to 00:16:40 (15 min).",
             f"{A} did not answer for only zone a (all 2 nodes) from 00:08:20 to 00:08:40 (20 s).",
-            "No server worked for only zone b (all 2 nodes), for up to 15 min.",
+            "For up to 15 min, only zone b (all 2 nodes) had no working server.",
             "4 clients gave up.",
         ]
     ]
@@ -95,6 +95,6 @@ def test_a_long_text_is_cut_after_a_sentence_or_a_word():
 def test_an_incident_with_many_outages_leads_with_what_cost_most_and_leaves_none_out():
     outages = [seen(100 + n, 200, f"cp{n}:1", lost=7 * (n == 13)) for n in range(14)]
     (sentences,) = told(witness("n", NOW, outages, cut_off=30, gave_up=2))
-    assert sentences[0].startswith("No server worked") and sentences[1].startswith("cp13:1 ")
+    assert "had no working server" in sentences[0] and sentences[1].startswith("cp13:1 ")
     assert "2 clients gave up." in sentences[:12]
     assert sum(sentence.startswith("cp") for sentence in sentences) == 14

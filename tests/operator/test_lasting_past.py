@@ -66,7 +66,7 @@ def test_one_nodes_21_short_outages_leave_a_total_outage_as_it_was(counts):
     (before,) = told(member("n1", [total_outage()]), *others)
     flapping = member("n1", [total_outage(), *short_outages(21, **counts)])
     assert told(flapping, *others)[0] == before
-    assert "No server worked for every node" in before["summary"] and before["lost"] == 24
+    assert "every node had no working server" in before["summary"] and before["lost"] == 24
     assert Coverage(fleet_of(flapping, *others)).leaving_out(0, NOW) == [flapping]
 
 

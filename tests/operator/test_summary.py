@@ -140,7 +140,7 @@ def test_what_one_node_claims_is_told_as_its_claim():
     assert "is alone in knowing made-up:1 (failing)" in summary.outliers(fleet_of(*nodes), servers)[0].ways
 
 
-def test_pods_are_said_to_be_covered_only_where_a_node_diverts_them():
+def test_pods_are_said_to_be_covered_only_where_a_node_steers_them():
     nodes = [node(f"n{n}", pods=state) for n, state in enumerate(("diverting", "idle", "paused", ""))]
     told = summary.pods_coverage(fleet_of(*nodes, node("stale", pods="diverting", age=9999)))
     assert told.startswith("Pods are covered on 1 of 5 nodes") and "On 1 more, nothing" in told
