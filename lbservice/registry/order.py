@@ -49,28 +49,28 @@ class Key(NamedTuple):
 class Criterion(Enum):
     """Each breaks the ties of those above it."""
 
-    NOT_FAILING = Key(_ALL, _ALWAYS, lambda s: s.last_resort, "not a last resort")
-    GOOD = Key(_NOT_FAILING, _ALWAYS, lambda s: not s.good, "good")
-    SLOW = Key(Group.FAILING, _ALWAYS, lambda s: not s.slow, "only slow")
-    LISTED = Key(Group.FAILING, _ALWAYS, lambda s: s.state is not FAILED, "listed")
-    STATE = Key(Group.UNPROVEN, _ALWAYS, lambda s: -s.state, "the best state")
-    TRUSTED = Key(Group.GOOD, _ALWAYS, lambda s: s.suspect, "not suspect")
-    STEADY = Key(Group.GOOD, _ALWAYS, lambda s: s.setbacks.demotion is not None, "not demoted")
-    PINNED = Key(Group.GOOD, ~Mode.GUARD, lambda s: s.preference != PINNED, "pinned by a failback")
-    PREFER = Key(_NOT_FAILING, ~Mode.GUARD, lambda s: s.preference, "the best match in `prefer`")
-    ACTIVE = Key(Group.GOOD, Mode.FAILOVER, lambda s: s.state is not ACTIVE, "ACTIVE")
-    RESTARTED = Key(Group.GOOD, Mode.FAILOVER, lambda s: s.state is not PREFERRED, "PREFERRED")
-    IN_USE = Key(Group.UNPROVEN, Mode.FAILOVER, lambda s: -s.connections, "the most connections")
+    NOT_FAILING = Key(_ALL, _ALWAYS, lambda s: s.last_resort, "It is not a last resort.")
+    GOOD = Key(_NOT_FAILING, _ALWAYS, lambda s: not s.good, "It is good.")
+    SLOW = Key(Group.FAILING, _ALWAYS, lambda s: not s.slow, "It is only slow.")
+    LISTED = Key(Group.FAILING, _ALWAYS, lambda s: s.state is not FAILED, "It is listed, and not a standby.")
+    STATE = Key(Group.UNPROVEN, _ALWAYS, lambda s: -s.state, "It is in the best state.")
+    TRUSTED = Key(Group.GOOD, _ALWAYS, lambda s: s.suspect, "It is not suspect.")
+    STEADY = Key(Group.GOOD, _ALWAYS, lambda s: s.setbacks.demotion is not None, "It is not demoted.")
+    PINNED = Key(Group.GOOD, ~Mode.GUARD, lambda s: s.preference != PINNED, "A failback chose it.")
+    PREFER = Key(_NOT_FAILING, ~Mode.GUARD, lambda s: s.preference, "It is the best match in `prefer`.")
+    ACTIVE = Key(Group.GOOD, Mode.FAILOVER, lambda s: s.state is not ACTIVE, "It is ACTIVE.")
+    RESTARTED = Key(Group.GOOD, Mode.FAILOVER, lambda s: s.state is not PREFERRED, "It is PREFERRED.")
+    IN_USE = Key(Group.UNPROVEN, Mode.FAILOVER, lambda s: -s.connections, "It has the most connections.")
     WAITED = Key(
         Group.GOOD,
         _SPREADING,
         lambda s: s.pool.lineup.must_wait(s),
-        "not waiting for its turn after dropping a client",
+        "It is not waiting for its turn after dropping a client.",
     )
-    LOAD = Key(_NOT_FAILING, _SPREADING, lambda s: s.connections + s.dials, "the fewest connections")
-    TURN = Key(_NOT_FAILING, _SPREADING, lambda s: s.last_turn, "its turn")
-    RETRY = Key(Group.FAILING, _ALWAYS, lambda s: s.last_turn, "tried longest ago")
-    HASH = Key(_ALL, _ALWAYS, lambda s: s.tiebreak, "a hash of the node's name and the address")
+    LOAD = Key(_NOT_FAILING, _SPREADING, lambda s: s.connections + s.dials, "It has the fewest connections.")
+    TURN = Key(_NOT_FAILING, _SPREADING, lambda s: s.last_turn, "It is its turn.")
+    RETRY = Key(Group.FAILING, _ALWAYS, lambda s: s.last_turn, "It was tried longest ago.")
+    HASH = Key(_ALL, _ALWAYS, lambda s: s.tiebreak, "A hash of its address and the node's name.")
 
 
 # Servers that only these tell apart share the new clients, since each client changes the answer.

@@ -95,9 +95,9 @@ def test_the_lock_file_has_every_dependency_at_an_allowed_version():
         assert wanted.name in locked and locked[wanted.name] in wanted.specifier, f"{line}: run make lock"
 
 
-@pytest.mark.parametrize("draw", [state_diagram, order_table])
-def test_the_docs_are_drawn_from_the_tables(draw):
-    assert draw() in (DOCS / "behaviour.md").read_text(), "paste: python -m tests.support.diagram"
+@pytest.mark.parametrize(("draw", "page"), [(state_diagram, "behaviour.md"), (order_table, "rules.md")])
+def test_the_docs_are_drawn_from_the_tables(draw, page):
+    assert draw() in (DOCS / page).read_text(), "paste: python -m tests.support.diagram"
 
 
 def test_the_docs_name_every_setting_flag_and_metric():

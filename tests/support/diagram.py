@@ -1,4 +1,4 @@
-"""Draws the state diagram and the order of servers in docs/behaviour.md.
+"""Draws the state diagram in docs/behaviour.md, and the order of servers in docs/rules.md.
 
 The order comes from the registry's own table. The simulator holds its transitions to the diagram.
 """
@@ -11,7 +11,7 @@ TRANSITIONS = [
     ({STANDBY}, UNCHECKED, "joins the list"),
     ({UNCHECKED, FAILED}, RECOVERING, "a check passes"),
     ({RECOVERING}, PREFERRED, "rise passes in a row, when new or restarted"),
-    ({RECOVERING}, HEALTHY, "the same, after errors or timeouts"),
+    ({RECOVERING}, HEALTHY, "rise passes in a row, after errors or timeouts"),
     ({PREFERRED}, HEALTHY, "60 s go by"),
     ({PREFERRED, HEALTHY}, ACTIVE, "takes the traffic"),
     ({ACTIVE}, HEALTHY, "drained, removed or passed over"),
@@ -38,23 +38,23 @@ def state_diagram():
 
 
 _AMONG = {
-    ~Group(0): "all",
-    ~Group.FAILING: "all but last resorts",
-    Group.GOOD: "good",
-    Group.UNPROVEN: "those in between",
+    ~Group(0): "all servers",
+    ~Group.FAILING: "good and unproven servers",
+    Group.GOOD: "good servers",
+    Group.UNPROVEN: "unproven servers",
     Group.FAILING: "last resorts",
 }
 _WHEN = {
-    ~Mode(0): "",
+    ~Mode(0): "always",
     ~Mode.GUARD: "the stampede guard is off",
-    Mode.FAILOVER: "`failover`",
-    ~Mode.FAILOVER: "`spread`, or the guard is on",
+    Mode.FAILOVER: "the policy is `failover`",
+    ~Mode.FAILOVER: "the policy is `spread`, or the stampede guard is on",
 }
 
 
 def order_table():
     rows = [f"| {c.value.in_words} | {_AMONG[c.value.among]} | {_WHEN[c.value.modes]} |" for c in Criterion]
-    return "\n".join(["| First comes the server that is, or has | Among | When |", "|---|---|---|", *rows])
+    return "\n".join(["| What puts a server first | Among | When |", "|---|---|---|", *rows])
 
 
 if __name__ == "__main__":
