@@ -156,10 +156,11 @@ def _for_failure(server: Server, trouble: Trouble, last_byte: float, now: float)
         return fate
     if in_shares:
         share = min(max(server.stretch.share, math.ceil(count / rules.guard_shares)), count)
-        some = order(f"{why}; a share at a time, for the stampede guard", share) if failed_again else None
-        return Fate(
-            Reason.FAILURE, count, Wait.SHARES, due=silent_at if silent_at > now else math.inf, order=some
-        )
+        next_share_at = trouble.last_closing_at + rules.longest_share_wait * rules.interval
+        is_due = failed_again or now >= next_share_at
+        some = order(f"{why}; a share at a time, for the stampede guard", share) if is_due else None
+        due = min((moment for moment in (silent_at, next_share_at) if moment > now), default=math.inf)
+        return Fate(Reason.FAILURE, count, Wait.SHARES, due=due, order=some)
     return Fate(Reason.FAILURE, count, Wait.DEADLINE, now, now, order(why))
 
 

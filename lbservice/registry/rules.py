@@ -79,6 +79,8 @@ class Rules:
     stampede_window: float = 30.0
     guard_for: float = 300.0
     guard_shares: int = 4
+    # A share goes after each failed check, or after this many intervals if the checks are slow.
+    longest_share_wait: float = 2.6
 
     # Extra ClientHellos are earned by clients or by time, whichever gives more, and a few are saved up.
     hellos_per_client: float = 0.1

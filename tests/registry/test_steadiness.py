@@ -173,6 +173,16 @@ def test_a_standbys_failures_count_towards_hold_down_for_five_minutes(listed_aft
     assert bool(world.run(5).said(Kind.HOLD_DOWN)) == is_held_down
 
 
+def test_under_the_guard_slow_checks_do_not_hold_the_shares_up():
+    world, _ = guarded()
+    world.run(40).add_clients(16)
+    world.slow_check = 6
+    world.set_mode(Mode.SLOW_CHECKS, slow := world.clients[0].server)
+    world.events.clear()
+    assert world.time_until(lambda: not world.load(slow)) <= 22
+    assert len(world.closings) == 4
+
+
 def test_a_failback_ends_the_guard():
     world, serving = guarded()
     world.failback(serving)

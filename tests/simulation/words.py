@@ -184,7 +184,9 @@ class WordAuditedWorld(AuditedWorld):
     def _lateness(self, words):
         """How much longer the words allow this world's clients."""
         late = re.search(rf"up to ({_SPAN}) later if busy", words)
-        return seconds_in(late[1]) if late and self.is_busy else 0
+        # A paced closing's own times are exact, but whether its wait is over is looked at only so often.
+        looking = self.registry.rules.look_for_short_pause_every
+        return seconds_in(late[1]) + looking if late and self.is_busy else 0
 
     def _audit_closing(self, event):
         if event.server == E and self._has_resolved_name:
