@@ -18,6 +18,7 @@ from lbservice.base.address import parse_address
 from lbservice.config.settings import DEFAULT_FLEET
 from lbservice.operator.changes import DrainChange
 from lbservice.operator.client import ApiClient
+from lbservice.operator.coverage import BLUR
 from lbservice.operator.giving import edit, enter, unless_objected
 from lbservice.operator.guards import OverBudget
 from lbservice.operator.kubeconfig import choose_context
@@ -210,6 +211,13 @@ def seconds(text):
     return datetime.fromisoformat(text).timestamp()
 
 
+def report_delay(fleet):
+    """The longest that a node's report took to be stored. The fleet dates its outages that much later."""
+    reader = FleetReader(ApiClient(choose_context(str(fleet.kubeconfig), None, {})), DEFAULT_FLEET, None)
+    reader.load()
+    return max(0, *(node.written - report.written for node, report in reader.fleet().reporting))
+
+
 def test_the_incidents_agree_with_what_was_staged(fleet, servers, shared_network):
     log = []
 
@@ -223,6 +231,12 @@ def test_the_incidents_agree_with_what_was_staged(fleet, servers, shared_network
         for member in members:
             member.wait_good(*servers, timeout=60)
         log.append((sorted(member.name for member in members), began, mended, time.time()))
+        for member in members:
+            member.wait(lambda member=member: has_told_all(member, mended), timeout=60)
+
+    def has_told_all(member, mended):
+        ends = [outage.ended or 0 for outage in fleet.report_of(member.name).outages]
+        return sum(ended >= mended - BLUR for ended in ends) >= len(servers)
 
     def tell_servers(how):
         for server in servers:
@@ -236,16 +250,14 @@ def test_the_incidents_agree_with_what_was_staged(fleet, servers, shared_network
         ),
         lambda: shared_network.nft("delete table ip zone"),
     )
-    wait_for(lambda: time.time() > log[0][-1] + 3, "the two outages to be clearly apart")
+    apart_at = log[0][-1] + report_delay(fleet) + 3 * BLUR
+    wait_for(lambda: time.time() > apart_at, "the first outage to be over by the fleet's clock", timeout=60)
     stage(fleet.everyone, lambda: tell_servers(signal.SIGSTOP), lambda: tell_servers(signal.SIGCONT))
 
-    def has_told_all(member):
-        found = [o for o in fleet.report_of(member.name).outages if o.began > log[1][1] - 1]
-        return len(found) >= 3 and all(outage.ended for outage in found)
-
-    for member in fleet.everyone:
-        member.wait(lambda member=member: has_told_all(member), timeout=60)
+    # A node may write again while the command runs.
+    delay = report_delay(fleet)
     done = fleet.run("incidents", "--json")
+    delay = max(delay, report_delay(fleet))
     found = [i for i in json.loads(done.stdout)["incidents"] if seconds(i["began"]) > log[0][1] - 2][::-1]
     assert len(found) == 2, done.stdout
     for incident, (names, began, mended, well), zones in zip(found, log, (["b"], ["a", "b"]), strict=True):
@@ -253,9 +265,9 @@ def test_the_incidents_agree_with_what_was_staged(fleet, servers, shared_network
         assert incident["cut_off_nodes"] == names and 0 < incident["cut_off"] <= well - began + 1
         for outage in incident["outages"]:
             assert (outage["nodes"], outage["zones"], outage["planned"]) == (names, zones, False)
-            # The API server dates a report only to the second.
-            assert began - 1.5 <= seconds(outage["began"]) <= mended + 1
-            assert mended - 1.5 <= seconds(outage["ended"]) <= well + 1.5
+            # The API server dates a report only to the second, and only when it stores it.
+            assert began - 1.5 <= seconds(outage["began"]) <= mended + delay + BLUR
+            assert mended - BLUR <= seconds(outage["ended"]) <= well + delay + BLUR
     assert "for only zone b (all 2 nodes)" in found[0]["summary"] and "for every node" in found[1]["summary"]
     settle(fleet, servers)
 

@@ -14,8 +14,21 @@ from tests.admin.test_pages import Operator
 from tests.support.servers import Repeating, free_address
 from tests.support.service import QUICK
 
-# How far a closing may be from its announced time, on a busy machine.
-SLACK = 1.0
+# A closing is late once the service has made this many checks since it was due. That is about a second on an
+# idle machine, and as much longer as a busy one slows the service.
+CHECKS_UNTIL_LATE = 8
+# A countdown is in whole seconds, rounded up.
+ROUNDING = 1.0
+
+
+def closes_on_time(service, is_closed, earliest, latest):
+    """A busy machine can only make us see a closing later, so nothing here depends on its speed."""
+    service.wait(lambda: is_closed() or time.monotonic() > latest)
+    if not is_closed():
+        steady = next(address for address, row in service.servers().items() if row["good"] or row["listed"])
+        service.wait_checks(steady, CHECKS_UNTIL_LATE)
+        assert is_closed(), "the closing is later than was said"
+    assert time.monotonic() >= earliest, "the closing came sooner than was said"
 
 
 class Change:
@@ -41,8 +54,9 @@ class Change:
             done = service.command(*words, "--dry-run", "--json")
             assert done.returncode == 0, done.stderr
             answers.append(json.loads(done.stdout))
+        self.asked_at = time.monotonic()
         answers.append(service.post(f"/api/pools/api/{route}/preview", body).json)
-        self.said, self._said_at = answers[-1], time.monotonic()
+        self.said = answers[-1]
         page = self._operator.get(f"/pools/api/{self._path}?{urlencode(self._form)}").text
         self.summary = html.unescape(re.search(r'class="note effect">(.*?)</p>', page, re.DOTALL)[1])
 
@@ -68,12 +82,10 @@ class Change:
 
         assert not closed()
         self.make()
-        made_at = time.monotonic()
-        service.wait(lambda: closed() >= said["closes"], f"what was said: {said}")
         if said["closes"]:
             # Some deadlines count from the change, and some stood before it.
-            now = time.monotonic()
-            assert now - made_at - SLACK <= said["within"] <= now - self._said_at + SLACK, said
+            earliest, latest = self.asked_at + said["within"] - ROUNDING, time.monotonic() + said["within"]
+            closes_on_time(service, lambda: closed() >= said["closes"], earliest, latest)
         service.wait_checks(next(iter(service.servers())), 4)
         reached = newcomers(service)
         assert (closed(), reached) == (said["closes"], set(said["next"])), said
@@ -145,13 +157,10 @@ def test_a_long_drain_of_a_removed_server_ends_with_the_removal(servers, balance
     change = Change(service, "drain", a, timeout="5m")
     # The drain itself closes none, since the removal comes first.
     assert (change.said["closes"], change.said["within"]) == (0, None) and "5 min" not in change.summary
-    left, said_at = (
-        re.search(r"closes 2 connections (?:with)?in ([\d.]+) s", change.summary)[1],
-        time.monotonic(),
-    )
+    left = float(re.search(r"closes 2 connections (?:with)?in ([\d.]+) s", change.summary)[1])
+    earliest, latest = change.asked_at + left - ROUNDING, time.monotonic() + left
     change.make()
-    service.wait(lambda: all(client.is_closed for client in clients))
-    assert -1 - SLACK < time.monotonic() - said_at - float(left) < SLACK
+    closes_on_time(service, lambda: all(client.is_closed for client in clients), earliest, latest)
     assert newcomers(service) == set(change.said["next"]) == {b.name}
 
 
@@ -192,16 +201,19 @@ def test_the_countdown_of_a_grace_ends_when_the_connections_do(servers, balance,
     (client,) = hold(service)
     # Its checks time out, but it goes on sending to its client.
     a.check_gate.clear()
-    with (
-        Repeating(lambda: (time.monotonic(), service.server(a)["fate"]), pause=0.2) as shown,
-        Repeating(client.ask, pause=0.05) as asking,
-    ):
-        service.wait(lambda: asking.errors, "the grace to end")
+
+    def announced():
+        """The earliest and the latest time that the countdown can mean, if there is one."""
+        asked_at, fate = time.monotonic(), service.server(a)["fate"]
+        if left := re.search(r"([\d.]+) s\b", fate or ""):
+            return asked_at + float(left[1]) - ROUNDING, time.monotonic() + float(left[1])
+        return None
+
+    with Repeating(announced, pause=0.2) as shown, Repeating(client.ask, pause=0.05) as asking:
+        closes_on_time(service, lambda: asking.errors, *service.wait(announced))
         closed_at = time.monotonic()
-    counts = [(at, re.search(r"([\d.]+) s\b", fate or "")) for at, fate in shown.results]
-    early = [closed_at - at - float(left[1]) for at, left in counts if left]
-    # A countdown is in whole seconds, rounded up.
-    assert len(early) > 10 and all(-1 - SLACK < by < SLACK for by in early), shown.results
+    earliest, latest = zip(*filter(None, shown.results), strict=True)
+    assert len(earliest) > 1 and max(earliest) <= min(*latest, closed_at), shown.results
 
 
 def test_a_strict_pool_says_what_ails_each_server(servers, make_service, pki, newcomers):
