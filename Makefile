@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# It lists failures one by one. tests/conftest.py sums up the skips.
+PYTEST := $(BIN)/pytest -q -rfE
 
 .PHONY: demo test test-long test-node test-packages lint packages deb image lock bench bench-bad-clients bench-failover bench-fleet bench-handover bench-pages bench-pods soak screenshot
 
@@ -8,11 +10,13 @@ demo: .venv/.base
 
 # Most tests wait on real timers, so they share the cores. API servers would starve them, and run afterwards.
 test: .venv/.test
-	$(BIN)/pytest -q -n 4 -m "not cluster and not long"
-	$(BIN)/pytest -q -m "cluster and not long" -n 3 --dist loadfile
+	$(PYTEST) -n 4 -m "not cluster and not long"
+	$(PYTEST) -n 3 --dist loadfile -m "cluster and not long"
+	@echo "No test failed. Any that were skipped are counted above. The slowest are left to: make test-long"
 
 test-long: .venv/.test
-	$(BIN)/pytest -q -n 3 -m long
+	$(PYTEST) -n 4 -m "not cluster and long"
+	$(PYTEST) -n 3 --dist loadfile -m "cluster and long"
 
 # A real kubelet in a virtual machine. Needs root and `.ci/install-tools node`, and takes many minutes.
 test-node: .venv/.test
@@ -78,6 +82,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
 
 .venv/.base: pyproject.toml | $(BIN)/python
+	@echo "Installing lbservice and its dependencies into .venv. This is needed only once."
 	$(BIN)/python -m pip install -q -e .
 	@touch $@
 

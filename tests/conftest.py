@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from contextlib import ExitStack
 
 import pytest
@@ -22,6 +23,17 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"a skip fails in CI: {report.longrepr}"
     return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each thing that this machine lacks, in place of one for each test."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = Counter(report.longrepr[-1].removeprefix("Skipped: ") for report in skipped)
+    if reasons:
+        terminalreporter.section("skipped on this machine")
+        for reason, count in reasons.most_common():
+            terminalreporter.line(f"{count:5} skipped: {reason}")
+        terminalreporter.line("To run them, use .ci/run as root on Debian. It installs what they need.")
 
 
 @pytest.fixture(scope="session")
