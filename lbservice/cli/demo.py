@@ -3,6 +3,7 @@
 import atexit
 import http.client
 import random
+import shlex
 import signal
 import socket
 import ssl
@@ -20,7 +21,7 @@ from pathlib import Path
 import trustme
 
 from lbservice.base.address import Address, parse_address
-from lbservice.base.errors import UserError
+from lbservice.base.errors import BadInput, UserError
 from lbservice.cli.client import Client
 from lbservice.cli.remote import show_pools
 from lbservice.cli.toy_server import NOT_READY, SHUTTING_DOWN, ToyServer
@@ -29,6 +30,7 @@ from lbservice.config.settings import DEFAULT_LISTEN
 from lbservice.terminal.exits import Exit, Unreachable
 from lbservice.terminal.output import say
 
+_LBSERVICE = [sys.executable, "-m", "lbservice"]
 _CLIENTS = 8
 _START_TIMEOUT = 30.0
 _WAKE_EVERY = 0.5
@@ -44,7 +46,11 @@ Type a command and a server (1, 2, 3, default, or all for the first three):
 Or a command alone:
   restart     replace the balancer's process, and keep every connection
   status, login, help, quit
+Or one of lbservice's own commands, with its usual flags, such as "drain 1 --timeout 5s --wait":
+  drain, undrain, failback, connections, history, incidents, totals
 Start with "hang" and the ACTIVE server. On a real node, "lbservice drill" tries the same safely."""
+
+_REAL_COMMANDS = ("drain", "undrain", "failback", "connections", "history", "incidents", "totals")
 
 _FAULTS: dict[str, Callable[[ToyServer], None]] = {
     "stop": ToyServer.stop,
@@ -82,8 +88,9 @@ class DemoClients:
 
 
 class DemoService:
-    def __init__(self, flags: list[str]) -> None:
-        self._command = [sys.executable, "-m", "lbservice", "run", "--take-over", *flags]
+    def __init__(self, flags: list[str], state: Path) -> None:
+        self._state_flag = f"--state-dir={state}"
+        self._command = [*_LBSERVICE, "run", "--take-over", *flags, self._state_flag]
         self._launched: list[subprocess.Popen[bytes]] = []
         self.process = self._launch()
 
@@ -95,6 +102,10 @@ class DemoService:
                 raise Unreachable("the new process did not take over; see its messages above")
             time.sleep(0.05)
         say(f"restart: process {self.process.pid} has replaced process {old.pid}")
+
+    def run_command(self, words: list[str]) -> None:
+        """Runs ``lbservice WORDS`` against this service. The command prints its own answer or error."""
+        subprocess.run([*_LBSERVICE, *words, self._state_flag], stdin=subprocess.DEVNULL)
 
     def close(self) -> None:
         # Two, if the demo ends in the middle of a restart.
@@ -127,6 +138,17 @@ def _wait_for_service(service: subprocess.Popen[bytes], state: Path) -> tuple[Cl
     raise Unreachable("the service did not start; see its messages above")
 
 
+def _arguments_in(line: str, servers: dict[str, ToyServer]) -> list[str]:
+    """The words after the command. If the first is one of the demo's servers, its address takes its place."""
+    try:
+        words = shlex.split(line)[1:]
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+    if words and (server := servers.get(words[0].lower())):
+        words[0] = str(server.address)
+    return words
+
+
 def _obey_commands(
     servers: dict[str, ToyServer], service: DemoService, client: Client, clients: DemoClients
 ) -> None:
@@ -144,6 +166,8 @@ def _obey_commands(
                 say(f"The dashboard needs a new login: {client.call('POST', '/api/login-link')['url']}")
             elif verb == "login":
                 say(client.call("POST", "/api/login-link")["url"])
+            elif verb in _REAL_COMMANDS:
+                service.run_command([verb, *_arguments_in(line, servers)])
             elif verb in _FAULTS and names and set(names) <= set(servers):
                 for name in names:
                     _FAULTS[verb](servers[name])
@@ -178,12 +202,12 @@ def demo(arguments: Namespace) -> int:
         ca, state = Path(folder, "ca.crt"), Path(folder, "state")
         authority.cert_pem.write_to_path(ca)
         flags = [f"--server={servers[name].address}" for name in "123"]
-        flags += [f"--default={servers['default'].address}", f"--ca={ca}", f"--state-dir={state}"]
+        flags += [f"--default={servers['default'].address}", f"--ca={ca}"]
         flags += [
             f"--listen={_usual_or_free_port(DEFAULT_LISTEN)}",
             f"--admin={_usual_or_free_port(DEFAULT_ADMIN)}",
         ]
-        with closing(DemoService(flags)) as service, suppress(KeyboardInterrupt):
+        with closing(DemoService(flags, state)) as service, suppress(KeyboardInterrupt):
             client, listen = _wait_for_service(service.process, state)
             clients = DemoClients(listen, trust)
             print()
