@@ -4,16 +4,16 @@ import json
 import os
 import re
 import signal
-import subprocess
 import sys
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
+from tests.support.demo import start_demo
 from tests.support.pki import Pki
 from tests.support.programs import run
 from tests.support.servers import free_address
-from tests.support.service import BIN, command, environment, toml
+from tests.support.service import command, toml
 from tests.support.waiting import wait_for
 
 
@@ -112,18 +112,7 @@ def test_the_demo_fails_over_and_cleans_up(tmp_path, cleanup):
 
 
 def play_the_demo(ending, tmp_path, cleanup):
-    output = tmp_path / "output"
-    demo = subprocess.Popen(
-        [BIN / "lbservice", "demo"],
-        stdin=subprocess.PIPE,
-        stdout=cleanup.enter_context(output.open("w")),
-        stderr=subprocess.STDOUT,
-        text=True,
-        bufsize=1,
-        env=environment(tmp_path, TMPDIR=str(tmp_path)),
-    )
-    cleanup.enter_context(demo)
-    cleanup.callback(demo.terminate)
+    demo, output = start_demo(tmp_path, cleanup)
 
     def after(line, expected):
         with suppress(BrokenPipeError):

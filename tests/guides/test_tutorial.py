@@ -1,10 +1,9 @@
 """The tutorial, typed into the demo. A network of its own leaves the demo its usual ports."""
 
 import re
-import subprocess
 
 from tests.guides.transcripts import Guide
-from tests.support.service import BIN, environment
+from tests.support.demo import start_demo
 from tests.support.waiting import wait_for
 
 LOGIN_LINK = re.compile(r"(?m)^http://\S+/login\?code=.*\n")
@@ -13,18 +12,8 @@ LASTING_CLIENTS = 8
 
 
 def test_the_tutorial(network, tmp_path, cleanup):
-    guide, output = Guide("tutorial.md"), tmp_path / "output"
-    demo = subprocess.Popen(
-        [BIN / "lbservice", "demo"],
-        stdin=subprocess.PIPE,
-        stdout=cleanup.enter_context(output.open("w")),
-        stderr=subprocess.STDOUT,
-        text=True,
-        bufsize=1,
-        env=environment(tmp_path, TMPDIR=str(tmp_path), SUDO_USER="admin"),
-    )
-    cleanup.enter_context(demo)
-    cleanup.callback(demo.terminate)
+    guide = Guide("tutorial.md")
+    demo, output = start_demo(tmp_path, cleanup, SUDO_USER="admin")
 
     def answer_to(line, until=""):
         """The demo takes one line at a time, so the link that ``login`` prints marks the command's end."""
