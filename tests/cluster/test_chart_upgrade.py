@@ -1,6 +1,6 @@
 """Good and bad upgrades of the chart, with the real DaemonSet controller and three nodes.
 
-The tests share one cluster, and run in this order. Each leaves it with one ready pod on every node.
+The tests share one cluster, and run in this order. All but the last leave a ready pod on every node.
 """
 
 import json
@@ -197,8 +197,7 @@ def test_the_old_pod_outwaits_a_new_process_that_hangs(rollout):
 @pytest.mark.long
 def test_under_the_last_releases_chart_the_same_bad_upgrade_spreads(rollout):
     """The control: these stand-ins and this controller do let an upgrade through, if the chart allows it."""
-    rollout.wait_replaced(rollout.upgrade(chart=rollout.released_chart))
+    rollout.wait_replaced(rollout.upgrade("extraArgs={--log-connections}", chart=rollout.released_chart))
     before = rollout.upgrade(f"extraArgs={{{rollout.wrong_ca}}}", chart=rollout.released_chart)
     rollout.wait(lambda: not rollout.pods & before, "every old pod to be deleted")
     rollout.wait(lambda: not rollout.nodes_that_are_well(), "every node to have no good server")
-    rollout.wait_replaced(rollout.upgrade(chart=rollout.released_chart))
