@@ -51,10 +51,10 @@ def check_adopt_and_undo(node):
     assert "no longer points" in node.machine.attempt("lbservice doctor").stdout
     fleet_view = ("status", "--fleet", "--kubeconfig", node.plane.admin_config)
     node.wait(lambda: "no longer points" in command(node.folder, *fleet_view).stdout, "the fleet's warning")
-    node.run("lbservice adopt\n" + documented("runbooks.md", "Replacing a node's HAProxy or nginx")[-1])
+    node.run("lbservice adopt\n" + documented("retire-haproxy.md", "Replacing a node's HAProxy or nginx")[-1])
     node.wait_served()
     assert "would be cut off" in node.machine.attempt("lbservice adopt --undo").stderr
 
-    print(node.run(_adopting("runbooks.md", "Going back")))
+    print(node.run(_adopting("retire-haproxy.md", "Going back")))
     node.wait_renewals()
     assert node.kubelet_peers() == {"127.0.0.1:6443"} and node.run(_FOOTPRINT) == before

@@ -49,7 +49,7 @@ def test_the_package_of_the_last_release_serves(node):
 
 def test_the_node_joins_and_is_ready_through_it(node):
     variables = node.plane.allow_joining(node.machine)
-    node.run(variables + documented("runbooks.md", "Joining a kubeadm node")[0])
+    node.run(variables + documented("join.md", "Joining a kubeadm node")[0])
     node.run("lbservice adopt --timeout 10m")
     node.wait_served()
     pool = node.pool()
