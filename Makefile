@@ -3,7 +3,7 @@ BIN := .venv/bin
 # It lists failures one by one. tests/conftest.py sums up the skips.
 PYTEST := $(BIN)/pytest -q -rfE
 
-.PHONY: demo test test-long test-node test-packages lint packages deb image lock bench bench-bad-clients bench-failover bench-fleet bench-handover bench-pages bench-pods soak screenshot
+.PHONY: demo test test-long test-node test-packages lint packages deb image lock bench bench-bad-clients bench-connections bench-failover bench-fleet bench-handover bench-pages bench-pods soak screenshot
 
 demo: .venv/.base
 	@$(BIN)/lbservice demo
@@ -56,6 +56,9 @@ bench-failover: .venv/.test
 
 bench-bad-clients: .venv/.test
 	$(BIN)/python -m benchmarks.bad_clients
+
+bench-connections: .venv/.test
+	$(BIN)/python -m benchmarks.connections
 
 bench-fleet: .venv/.test
 	$(BIN)/python -m benchmarks.fleet

@@ -55,7 +55,10 @@ def test_the_examples_are_valid(example, tmp_path, pki):
 def test_the_alerts_name_real_metrics_and_fire(tmp_path, balance, make_server, pki):
     server = make_server()
     check = {"ca": pki.ca, "cert": pki.issue("client")}
-    metrics = balance(server, check=check, discovery={"path": "list"}).request("GET", "/metrics").text
+    service = balance(server, check=check, discovery={"path": "list"})
+    # One metric exists only after a drill.
+    assert service.act(server, "drill", **{"for": 5}).status == 200
+    metrics = service.request("GET", "/metrics").text
     promtool, rules = needs.program("promtool"), DEPLOY / "alerts.yaml"
     run(promtool, "check", "metrics", input=metrics)
     assert set(re.findall(r"lbservice_\w+", rules.read_text())) <= set(

@@ -22,6 +22,11 @@ def node(network, make_server, pki, tmp_path, cleanup):
     return Scene(make_server, pki, tmp_path, cleanup).node(check={"ca": pki.ca})
 
 
+def heed_ctrl_c():
+    """A shell's background jobs ignore it, and so would all that they start."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def has_rule(node):
     return "lbservice_drill" in node.nft("list tables")
 
@@ -77,7 +82,8 @@ def test_whatever_becomes_of_the_command_the_hang_ends(node, cleanup, how):
     seconds = "5s" if how == signal.SIGSTOP else "60s"
     words = [BIN / "lbservice", "drill", "--for", seconds, "--state-dir", service.state]
     with node.entered():
-        command = cleanup.enter_context(subprocess.Popen(words, env=environment(node.folder)))
+        command = subprocess.Popen(words, env=environment(node.folder), preexec_fn=heed_ctrl_c)
+    cleanup.enter_context(command)
     cleanup.callback(command.kill)
     wait_for(lambda: has_rule(node))
     command.send_signal(how)

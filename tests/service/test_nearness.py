@@ -38,7 +38,7 @@ def pool(network, raw_server):
     network.ip("route", "add", "local", "10.98.0.0/24", "dev", "lo")
     servers = [server("10.98.0.1", b"far"), server("10.98.0.2", b"far"), server("127.0.0.2", b"near")]
     # Under spread, a few clients meet every server that ``prefer`` does not rule out.
-    check = {"type": "http", "timeout": 600}
+    check = {"type": "http", "timeout": "600s"}
     return {"servers": servers, "prefer": ["subnet"], "policy": "spread", "check": check}
 
 

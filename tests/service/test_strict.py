@@ -73,7 +73,8 @@ def test_a_primary_that_steps_down_loses_its_clients_and_the_incident_ends_with_
     replica.readiness = PRIMARY
     wait_status(service, "ok")
     (incident,) = incidents(service)
-    assert incident["ended"] and incident["closed"] == 1 and incident["cut_off"] > 0
+    # The client had no primary to go to, so it was lost and not moved.
+    assert incident["ended"] and (incident["closed"], incident["lost"]) == (0, 1) and incident["cut_off"] > 0
     assert f"{primary} became passive" in incident["summary"]
 
 
