@@ -54,12 +54,9 @@ def at_rest(folder, core, seconds):
             server.requests.clear()
         share = cpu_share(service.process.pid, 10 * seconds)
         checks = sum(len(server.requests) for server in servers) / (10 * seconds)
-        yield "Resident memory at rest, under `lbservice run`", mebibytes(service), "60 MiB"
+        yield "Resident memory at rest", mebibytes(service), "60 MiB"
         service.request("GET", "/")
         yield "The same, once a page has been opened", mebibytes(service), ""
-    with common.lbservice(folder, free_address(), pool, core) as service:
-        service.wait_good(*servers).request("GET", "/metrics")
-        yield "Resident memory under `twistd`, with no page opened", mebibytes(service), ""
     yield "CPU at rest, three HTTPS-checked servers", share, "1%"
     yield "Checks a second, to all three", f"{checks:.2f}", "1.3"
 

@@ -27,7 +27,6 @@ from lbservice.base.clock import Reactor, make_monotonic, sleep
 from lbservice.base.errors import Refused, UserError
 from lbservice.base.log import Log
 from lbservice.base.memory import release_freed_memory
-from lbservice.base.unused_modules import leave_out_unused_modules
 from lbservice.config.configuration import Configuration
 from lbservice.config.flags import Flags
 from lbservice.config.settings import Settings
@@ -110,7 +109,6 @@ def _ignore_repeated_stop_signals() -> None:
 @cache
 def _load_sites() -> "tuple[type[AdminSite], type[MonitorSite], Renderer]":
     """Klein takes a fifth of the start, so the proxy does not wait for it."""
-    leave_out_unused_modules()
     from lbservice.admin.monitor import MonitorSite
     from lbservice.admin.rendering import Renderer
     from lbservice.admin.site import AdminSite

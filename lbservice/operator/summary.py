@@ -120,7 +120,7 @@ def pods_coverage(fleet: Fleet) -> str:
         return "Pods are not covered: no node reports that it steers them."
     covered = f"Pods are covered on {states['diverting']:,} of {plural(len(fleet.nodes), 'node')}"
     idle = f" On {states['idle']:,} more, nothing has been steered yet." if states["idle"] else ""
-    return f"{covered}, except for connections that were made past lbservice.{idle}"
+    return f"{covered}.{idle}"
 
 
 def freshness(fleet: Fleet) -> str:

@@ -238,6 +238,10 @@ class TestNodesInTrouble:
 
 
 def test_mistakes_are_refused_and_change_nothing(fleet, servers):
+    # The refusals name the nodes whose reports are current, and earlier tests have frozen n1.
+    wait_for(
+        lambda: any(node["name"] == "n1" and node["status"] for node in fleet.status()["nodes"]), timeout=90
+    )
     before = fleet.call("GET", CONFIG_MAP)
     admin = fleet.cluster.kubeconfig("admin.conf", fleet.entry, fleet.cluster.admin)
     kubelet = fleet.cluster.folder / "n0.conf"

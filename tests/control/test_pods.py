@@ -267,10 +267,12 @@ def test_no_call_fails_and_no_lease_is_lost_through_a_roll(pairs, cleanup, tmp_p
 
     step = "touch $LBSERVICE_HOST; while [ -e $LBSERVICE_HOST ]; do sleep 0.1; done"
     config = plane.cluster.kubeconfig("operator.conf", plane.servers[0], plane.cluster.admin)
+    flags = ["--fleet", "--kubeconfig", config, "--timeout=1s", "--soak=3s", "--exec", step]
+    # The nodes' reports may still tell of the earlier tests' faults.
+    wait_for(lambda: command(tmp_path, "roll", *flags, "--dry-run").returncode == 0, "the reports", 120)
     with ExitStack() as stack:
         stack.enter_context(Repeating(restart_when_asked))
         calls = [stack.enter_context(Repeating(partial(node.routed.way, 20), 0.2)) for node in (alone, ours)]
-        flags = ["--fleet", "--kubeconfig", config, "--timeout=1s", "--soak=3s", "--exec", step]
         done = command(tmp_path, "roll", *flags, timeout=280)
     assert (done.returncode, restarted) == (0, plane.servers), done.stdout + done.stderr
     assert calls[1].results and calls[1].errors == [], f"without lbservice, {len(calls[0].errors)} failed"

@@ -5,6 +5,7 @@ import itertools
 import json
 import select
 import threading
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -21,8 +22,10 @@ LEASE = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/kube-schedul
 class Writer:
     """Creates objects without a pause, on one connection at a time. ``failures`` is its own log.
 
-    It does what Go's HTTP client does, and no more. It tries the next address if it cannot connect. If the
-    server ends an idle connection in good order just as a request is sent, it sends that request again.
+    It does what Kubernetes's Go client does, and no more. It tries the next address if it cannot connect. If
+    the server ends an idle connection in good order just as a request is sent, it sends that request again.
+    It also does so if the server asks for that with Retry-After, as one does in the last instant of its
+    shutdown.
     """
 
     def __init__(self, cluster, addresses, prefix):
@@ -48,17 +51,20 @@ class Writer:
                 self.failures.append((name, status))
         self._connection.close()
 
-    def _create(self, name):
+    def _create(self, name, retries=10):
         self._connect()
         try:
             body = json.dumps({"metadata": {"name": name}})
             self._connection.request("POST", CONFIG_MAPS, body, {"Content-Type": "application/json"})
             response = self._connection.getresponse()
             response.read()
-            return response.status
         except BaseException:
             self._connection.close()
             raise
+        if response.status == 503 and retries and (seconds := response.getheader("Retry-After")):
+            time.sleep(int(seconds))
+            return self._create(name, retries - 1)
+        return response.status
 
     def _connect(self):
         sock = self._connection and self._connection.sock
