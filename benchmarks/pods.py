@@ -165,7 +165,8 @@ def print_cost(pairs):
         for pod in pods:
             for _ in range(WATCHES):
                 watches.append(stack.enter_context(closing(pod.open(timeout=30))))
-                watches[-1].request("GET", f"{MAPS}?watch=1")
+                watches[-1].request("GET", f"{MAPS}?watch=1&resourceVersion=0")
+                assert watches[-1].getresponse().status == 200
         rows = [[f"{PODS} pods of {WATCHES} watches", *cost_at_rest(node)]]
         fill_conntrack(node)
         rows.append([f"and {UNRELATED:,} unrelated entries in conntrack", *cost_at_rest(node)])

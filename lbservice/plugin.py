@@ -109,6 +109,8 @@ def _ignore_repeated_stop_signals() -> None:
 @cache
 def _load_sites() -> "tuple[type[AdminSite], type[MonitorSite], Renderer]":
     """Klein takes a fifth of the start, so the proxy does not wait for it."""
+    # The sites speak only HTTP/1.1. Twisted takes this to mean that h2 is not installed, which saves 1 MiB.
+    sys.modules.setdefault("twisted.web._http2", None)  # type: ignore[arg-type]
     from lbservice.admin.monitor import MonitorSite
     from lbservice.admin.rendering import Renderer
     from lbservice.admin.site import AdminSite

@@ -57,7 +57,8 @@ class Flows:
         self._examine_at: dict[Address, float] = {}
         self._kernel: Kernel | None = None
         self._watched_since = math.inf
-        self.by_destination: Counter[Address] = Counter()
+        # For each address that has open flows, how many each client has.
+        self.by_destination: dict[Address, Counter[str]] = {}
         # The addresses whose new flows have a good server to go to.
         self.has_refuge: Collection[Address] = ()
         self.on_closing: Callable[[], None] = lambda: None
@@ -86,6 +87,9 @@ class Flows:
                 return min(self._kernel.silences_of(FlowKey.of(*ends)))
         return math.inf
 
+    def clients_of(self, destinations: Iterable[Address]) -> Counter[str]:
+        return sum((self.by_destination.get(address, Counter()) for address in destinations), Counter[str]())
+
     def start(self, kernel: Kernel) -> None:
         """Call it whenever the rules have been made afresh, and so know of no byte."""
         self._kernel, self._watched_since, self._heard_at = kernel, self._clock.seconds(), {}
@@ -103,7 +107,7 @@ class Flows:
         serial = self._registry.connection_found(server, self._clock.seconds())
         flow = self._open[entry.key] = _Flow(entry, server, serial, began)
         self._by_server.setdefault(server, {})[entry.key] = flow
-        self.by_destination[entry.key.destination] += 1
+        self.by_destination.setdefault(entry.key.destination, Counter())[entry.key.client.host] += 1
 
     def follow(
         self, key: FlowKey, entry: Entry | None, was_ended_by_server: bool = False, was_waiting: bool = False
@@ -139,7 +143,12 @@ class Flows:
             if not self._by_server[flow.server]:
                 del self._by_server[flow.server]
                 self._examine_at.pop(flow.server, None)
-            self.by_destination -= {key.destination: 1}
+            clients, client = self.by_destination[key.destination], key.client.host
+            clients[client] -= 1
+            if not clients[client]:
+                del clients[client]
+            if not clients:
+                del self.by_destination[key.destination]
             self._registry.connection_closed(flow.server, flow.serial)
 
     def note_silences(self, silences: Mapping[Address, float], now: float) -> None:

@@ -9,6 +9,7 @@ from twisted.internet.defer import Deferred
 
 from lbservice.base.clock import Alarm, Clock, sleep
 from lbservice.base.log import Log
+from lbservice.base.memory import release_freed_memory
 from lbservice.base.workers import Workers
 from lbservice.pods import wording
 from lbservice.pods.kernel.conntrack import Entry, FlowKey
@@ -19,6 +20,8 @@ from lbservice.pods.observer import Observer
 T = TypeVar("T")
 
 _ROUND_EVERY = 0.25
+# Once no flow has begun or ended for a while. Most of the process's time at rest goes to these rounds.
+_SLOW_ROUND_EVERY, _SLOW_AFTER = 0.5, 10.0
 # While a new flow awaits its answer. A client repeats its SYN after a second, and by then we must have acted.
 _QUICK_ROUND_EVERY = 0.1
 # The kernel's clock is coarser than ours, so each round also reads a little of what the last one did.
@@ -48,7 +51,7 @@ class Keeper:
         self._resting: Deferred[None] | None = None
         self._rest_alarm = Alarm(clock, self._end_rest)
         self._is_woken = False
-        self._read_at = self._rules_counted_at = clock.seconds()
+        self._read_at = self._sighted_at = self._rules_counted_at = clock.seconds()
         self._listed_at = self._list_due = -math.inf
 
     def wake(self, to_list_flows: bool = False) -> None:
@@ -73,7 +76,9 @@ class Keeper:
             await self._rest()
 
     async def _rest(self) -> None:
-        usual = _QUICK_ROUND_EVERY if self._observer.newcomers.watched else _ROUND_EVERY
+        usual = _ROUND_EVERY if self._clock.seconds() - self._sighted_at < _SLOW_AFTER else _SLOW_ROUND_EVERY
+        if self._observer.newcomers.watched:
+            usual = _QUICK_ROUND_EVERY
         self._resting = Deferred()
         self._rest_alarm.set(0 if self._is_woken else usual)
         try:
@@ -130,8 +135,9 @@ class Keeper:
         observer.flows.note_silences(news.silences, now)
         async for sighting in self._in_turns(news.sightings):
             observer.note_sighting(sighting, now)
-        if news.sightings and (observer.newcomers.to_forget or self._wanted() != self.layout):
-            self._is_woken = True
+        if news.sightings:
+            self._sighted_at = now
+            self._is_woken |= bool(observer.newcomers.to_forget) or self._wanted() != self.layout
 
     def _exchange_in_thread(
         self,
@@ -158,6 +164,8 @@ class Keeper:
                 self._observer.note_listed(entry, now)
             self._observer.note_list_ended(entries)
             self._is_woken = True
+            del entries
+            release_freed_memory()
 
     async def _count_rules_if_due(self) -> None:
         """The sets outlast a flush of one chain, so nothing else would show that."""

@@ -1,7 +1,6 @@
 """One pool's steering: it starts and stops the parts, works out the rules, and says how things stand."""
 
 import socket
-from collections import Counter
 from contextlib import suppress
 from typing import Protocol
 
@@ -237,7 +236,7 @@ class Steering:
         if service is None:
             return None
         address, obstacle = self._observer.service, self._obstacle(service)
-        clients = Counter(key.client.host for key in self.flows if key.destination == address)
+        clients = self.flows.clients_of(service.addresses)
         pause = obstacle.problem if obstacle else self._pause(service)
         if pause:
             state = PodsState.OFF if obstacle else PodsState.PAUSED
@@ -258,6 +257,6 @@ class Steering:
     def _endpoint(self, destination: Destination) -> EndpointSnapshot:
         obstacle = self._obstacle(destination)
         pause = obstacle.problem if obstacle else self._pause(destination)
-        connections = sum(self.flows.by_destination[address] for address in destination.addresses)
+        connections = self.flows.clients_of(destination.addresses).total()
         summary = wording.endpoint_summary(pause, connections)
         return EndpointSnapshot(str(destination.endpoint), pause is None, summary, connections)

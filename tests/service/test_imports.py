@@ -16,7 +16,7 @@ LIBRARIES = {
     *("twisted", "attr", "attrs", "constantly", "incremental", "typing_extensions", "zope"),
     *("idna", "service_identity"),
     # Klein and Twisted's web server import these.
-    *("automat", "hyperlink", "h2", "hpack", "hyperframe"),
+    *("automat", "hyperlink"),
     *("OpenSSL", "cryptography", "_cffi_backend", "h11", "klein", "werkzeug", "markupsafe"),
     *("lbservice", "msgspec", "prometheus_client", "webencodings"),
 }

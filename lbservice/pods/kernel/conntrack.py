@@ -4,6 +4,7 @@ import socket
 import sys
 from contextlib import suppress
 from enum import Enum, auto
+from functools import lru_cache
 from typing import NamedTuple
 
 from lbservice.base.address import Address
@@ -50,6 +51,10 @@ def pack(address: Address) -> bytes:
 def unpack(packed: bytes) -> Address:
     family = socket.AF_INET if len(packed) == 8 else socket.AF_INET6
     return Address(socket.inet_ntop(family, packed[:-4]), int.from_bytes(packed[-4:-2]))
+
+
+# Thousands of flows have the same few servers, and so can share their addresses.
+_unpack_server = lru_cache(maxsize=64)(unpack)
 
 
 class Stage(Enum):
@@ -126,4 +131,4 @@ def _read_entry(answer: bytes) -> Entry:
     server, source = _read_tuple(parts[_REPLY])
     state = attributes(attributes(parts[_PROTOCOL_INFO])[1])[1][0]
     key = FlowKey(b"".join(_read_tuple(parts[_ORIGINAL])))
-    return Entry(key, _STAGES.get(state, Stage.OVER), unpack(server), unpack(source))
+    return Entry(key, _STAGES.get(state, Stage.OVER), _unpack_server(server), unpack(source))
