@@ -16,42 +16,71 @@ from lbservice.store.records import KINDS, Record
 
 
 class Error(Struct):
-    error: str
+    """The answer to a request that failed."""
+
+    error: Annotated[str, Meta(description="What went wrong, in words.")]
 
 
 class Pools(Struct):
-    pools: list[PoolSnapshot]
+    """All the pools of this lbservice."""
+
+    pools: Annotated[list[PoolSnapshot], Meta(description="One entry for each pool.")]
 
 
 class ChangedPools(Pools):
-    changed: bool
+    """All the pools, after a reload."""
+
+    changed: Annotated[
+        bool, Meta(description="False if the request changed nothing, as when it is repeated.")
+    ]
 
 
 class ChangedPool(PoolSnapshot, frozen=True, kw_only=True):
-    changed: bool
+    """A pool, after a change."""
+
+    changed: Annotated[
+        bool, Meta(description="False if the request changed nothing, as when it is repeated.")
+    ]
 
 
 class ChangedServer(ServerSnapshot, frozen=True, kw_only=True):
-    changed: bool
+    """A server, after a change."""
+
+    changed: Annotated[
+        bool, Meta(description="False if the request changed nothing, as when it is repeated.")
+    ]
 
 
 class Event(Struct, omit_defaults=True):
-    """One entry of the history. Its server is empty if it concerns the whole pool."""
+    """One entry of the history. The fields that do not apply to its kind are left out."""
 
-    id: int
-    time: Time
-    pool: str
-    server: str
-    kind: Annotated[str, Meta(extra_json_schema={"enum": list(KINDS)})]
-    reason: str
-    detail: str
-    previous: StateName | None = field(default=None, name="from")
-    to: StateName | None = None
-    count: int | None = None
-    actor: str | None = None
+    id: Annotated[int, Meta(description="The event's number. Later events have higher numbers.")]
+    time: Annotated[Time, Meta(description="When it happened.")]
+    pool: Annotated[str, Meta(description="The pool's name.")]
+    server: Annotated[
+        str, Meta(description="The server, as host:port. Empty if the event concerns the whole pool.")
+    ]
+    kind: Annotated[
+        str,
+        Meta(
+            description="What happened. The manual's page on the history explains each kind.",
+            extra_json_schema={"enum": list(KINDS)},
+        ),
+    ]
+    reason: Annotated[str, Meta(description="Why it happened, in a few words. It may be empty.")]
+    detail: Annotated[str, Meta(description="More about it, in words. It may be empty.")]
+    previous: Annotated[
+        StateName | None, Meta(description="For a transition, the server's state before it.")
+    ] = field(default=None, name="from")
+    to: Annotated[StateName | None, Meta(description="For a transition, the server's state after it.")] = None
+    count: Annotated[
+        int | None, Meta(description="How many connections were closed, lost, rescued or the like.")
+    ] = None
+    actor: Annotated[str | None, Meta(description="Who gave the order that caused the event.")] = None
     cause: Annotated[str | None, Meta(description="How a check or a dial failed, such as timeout.")] = None
     began: Annotated[
-        Time | None, Meta(description="When the trouble began, or the gradual closing of connections.")
+        Time | None,
+        Meta(description="When the trouble began. For a gradual closing of connections, when that began."),
     ] = None
 
     @classmethod
@@ -75,17 +104,27 @@ class Event(Struct, omit_defaults=True):
 
 
 class Incidents(Struct):
-    incidents: list[IncidentSnapshot]
-    next: int | None
+    """One page of a pool's incidents."""
+
+    incidents: Annotated[list[IncidentSnapshot], Meta(description="The incidents, newest first.")]
+    next: Annotated[
+        int | None, Meta(description="To get the next page, give this as `before`. Null on the last page.")
+    ]
 
 
 class History(Struct):
-    events: list[Event]
-    next: int | None
+    """One page of the history."""
+
+    events: Annotated[list[Event], Meta(description="The events, newest first.")]
+    next: Annotated[
+        int | None, Meta(description="To get the next page, give this as `before`. Null on the last page.")
+    ]
 
 
 class LoginLink(Struct):
-    url: str
+    """A way to log a browser in without typing the token."""
+
+    url: Annotated[str, Meta(description="The link. It works once, within ten minutes.")]
 
 
 def plain_settings(value: Any) -> Any:

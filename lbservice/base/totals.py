@@ -52,12 +52,34 @@ class Tally(Struct, frozen=True, array_like=True, gc=False):
 class Endings(Struct, frozen=True):
     """How many connections ended in each way. A connection ends in exactly one of them."""
 
-    finished: int = 0
-    moved: int = 0
-    lost: int = 0
-    gave_up: int = 0
-    refused: int = 0
-    stopped: int = 0
+    finished: Annotated[
+        int, Meta(description="Connections that the client and the server were done with.")
+    ] = 0
+    moved: Annotated[
+        int,
+        Meta(
+            description="Connections that lbservice closed while their clients had a working server to go to."
+        ),
+    ] = 0
+    lost: Annotated[
+        int,
+        Meta(
+            description="Connections that a failing server or a crash of lbservice ended, or that lbservice"
+            " closed with no working server to go to."
+        ),
+    ] = 0
+    gave_up: Annotated[
+        int, Meta(description="Connections whose client waited, and left before any server had answered.")
+    ] = 0
+    refused: Annotated[
+        int,
+        Meta(
+            description="Connections that were refused, because there was no server or a limit was reached."
+        ),
+    ] = 0
+    stopped: Annotated[
+        int, Meta(description="Connections that lbservice closed because it stopped running the pool.")
+    ] = 0
 
 
 ENDING_WORDS = tuple(name.replace("_", " ") for name in Endings.__struct_fields__)
@@ -66,21 +88,37 @@ ENDING_WORDS = tuple(name.replace("_", " ") for name in Endings.__struct_fields_
 class ServerTotals(Struct, frozen=True):
     """One server's totals. In a fleet, its outages and time down are those of the node that saw the most."""
 
-    server: Annotated[str | None, Meta(description="Null for the connections that belong to no one server.")]
-    outages: Annotated[int, Meta(description="The server's outages, not counting planned ones or drills.")]
-    planned: Annotated[int, Meta(description="The server's outages while it was drained.")]
+    server: Annotated[
+        str | None,
+        Meta(
+            description="The server, as host:port. Null in the row for the connections that had no server,"
+            " such as refused ones."
+        ),
+    ]
+    outages: Annotated[int, Meta(description="How many outages it had, not counting planned ones or drills.")]
+    planned: Annotated[int, Meta(description="How many outages it had while it was drained.")]
     down: Annotated[
         float, Meta(description="Seconds that it was down, not counting planned outages or drills.")
     ]
-    availability: Annotated[float | None, Meta(description="The share of the known time that it was up.")]
-    endings: Endings
+    availability: Annotated[
+        float | None,
+        Meta(
+            description="The share of the known time that it was not down, from 0 to 1. Null if no time is"
+            " known, or if `server` is null."
+        ),
+    ]
+    endings: Annotated[Endings, Meta(description="How the server's connections ended.")]
 
 
 class Totals(Struct, frozen=True):
     """What a period cost. In a fleet, the seconds and the endings are added up over the nodes."""
 
-    since: Annotated[str, Meta(extra_json_schema={"format": "date-time"})]
-    until: Annotated[str, Meta(extra_json_schema={"format": "date-time"})]
+    since: Annotated[
+        str, Meta(description="When the period began.", extra_json_schema={"format": "date-time"})
+    ]
+    until: Annotated[
+        str, Meta(description="When the period ended.", extra_json_schema={"format": "date-time"})
+    ]
     known: Annotated[
         float, Meta(description="Seconds of the period for which lbservice ran and still has its history.")
     ]
@@ -94,11 +132,15 @@ class Totals(Struct, frozen=True):
         ),
     ]
     at_least: Annotated[bool, Meta(description="True if more connections may have ended than were counted.")]
-    outages: int
-    planned: int
-    endings: Endings
-    servers: tuple[ServerTotals, ...]
-    summary: str
+    outages: Annotated[
+        int, Meta(description="The outages of all the servers, not counting planned ones or drills.")
+    ]
+    planned: Annotated[int, Meta(description="The outages of servers that were drained.")]
+    endings: Annotated[Endings, Meta(description="How all the connections ended.")]
+    servers: Annotated[
+        tuple[ServerTotals, ...], Meta(description="The same period, with a row for each server.")
+    ]
+    summary: Annotated[str, Meta(description="The period and its availability, in words.")]
 
 
 def percent(share: float | None) -> str:

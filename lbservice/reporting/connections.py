@@ -23,28 +23,44 @@ _DESCRIBED_PER_TURN = 100
 
 
 class ConnectionSnapshot(Struct, frozen=True):
-    """An open connection. For one that the kernel carries, whatever the kernel does not know is null."""
+    """An open connection."""
 
     client: Annotated[str, Meta(description="The client's IP address and port.")]
-    server: str
-    age: Annotated[float | None, Meta(description="Seconds since it was connected to this server.")]
-    idle: Annotated[float | None, Meta(description="Seconds since either side sent a byte.")]
-    sent: Annotated[int | None, Meta(description="Bytes from the client.")]
-    received: Annotated[int | None, Meta(description="Bytes from the server.")]
-    relayed: Annotated[
-        bool, Meta(description="True if lbservice relays it. False if the kernel carries it, as for a pod.")
+    server: Annotated[str, Meta(description="The server that it goes to, as host:port.")]
+    age: Annotated[
+        float | None,
+        Meta(
+            description="Seconds since it was connected to this server. Null for a steered connection that"
+            " is older than this process."
+        ),
     ]
-    who: Annotated[str | None, Meta(description="The client's process, systemd unit or pod, if known.")] = (
-        None
-    )
+    idle: Annotated[
+        float | None,
+        Meta(
+            description="Seconds since either side sent a byte. Null for a steered connection that has been"
+            " silent for over a minute."
+        ),
+    ]
+    sent: Annotated[int | None, Meta(description="Bytes from the client. Null for a steered connection.")]
+    received: Annotated[int | None, Meta(description="Bytes from the server. Null for a steered connection.")]
+    relayed: Annotated[
+        bool,
+        Meta(description="True if lbservice relays the connection. False if it is steered, as a pod's is."),
+    ]
+    who: Annotated[
+        str | None,
+        Meta(description="The client's pod, process or systemd unit. Null if lbservice cannot learn it."),
+    ] = None
 
 
 class Connections(Struct, frozen=True):
-    """One page, oldest first."""
+    """One page of the open connections."""
 
-    connections: list[ConnectionSnapshot]
-    total: Annotated[int, Meta(description="How many match the filters, on all pages.")]
-    next: Annotated[int | None, Meta(description="To get the next page, give this as `after`.")]
+    connections: Annotated[list[ConnectionSnapshot], Meta(description="The connections, oldest first.")]
+    total: Annotated[int, Meta(description="How many connections match the filters, on all pages.")]
+    next: Annotated[
+        int | None, Meta(description="To get the next page, give this as `after`. Null on the last page.")
+    ]
 
 
 class Flow(Protocol):

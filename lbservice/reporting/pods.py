@@ -7,31 +7,48 @@ from msgspec import Meta, Struct
 
 
 class PodsState(StrEnum):
-    # New connections are steered to the chosen server.
+    """Whether pods' connections are being steered."""
+
     DIVERTING = "diverting"
-    # The rules are in force, but no pod's connection has been seen.
     IDLE = "idle"
     PAUSED = "paused"
-    # Something that an operator must mend keeps it from steering.
     OFF = "off"
 
 
 class ClientSnapshot(Struct, frozen=True):
-    address: str
-    connections: int
+    """One client of the kubernetes Service."""
+
+    address: Annotated[str, Meta(description="The client's IP address.")]
+    connections: Annotated[int, Meta(description="How many connections it has open.")]
 
 
 class PodsSnapshot(Struct, frozen=True):
-    """Connections to the kubernetes Service. Those from the host's own network count as pods' too."""
+    """Connections to the kubernetes Service. Those from the host's own network count as pods too."""
 
-    state: PodsState
-    summary: str
-    service: str | None
-    connections: int
-    accepted: Annotated[
-        int, Meta(description="The connections seen since lbservice started. A handover does not reset it.")
+    state: Annotated[
+        PodsState,
+        Meta(
+            description="`diverting` if new connections are being steered. `idle` if lbservice is ready to"
+            " steer, but has seen no pod connect. `paused` if it is starting, or no server is"
+            " good. `off` if something that an operator must mend prevents steering."
+        ),
     ]
-    busiest: tuple[ClientSnapshot, ...]
+    summary: Annotated[str, Meta(description="The state in words, with its cause.")]
+    service: Annotated[
+        str | None, Meta(description="The address of the kubernetes Service. Null until it is known.")
+    ]
+    connections: Annotated[int, Meta(description="How many connections to the Service are open.")]
+    accepted: Annotated[
+        int,
+        Meta(
+            description="How many connections have been seen since lbservice started. A handover does not"
+            " reset it."
+        ),
+    ]
+    busiest: Annotated[
+        tuple[ClientSnapshot, ...],
+        Meta(description="The clients with the most open connections, busiest first."),
+    ]
 
     @property
     def is_live(self) -> bool:
@@ -39,22 +56,28 @@ class PodsSnapshot(Struct, frozen=True):
 
 
 class EndpointSnapshot(Struct, frozen=True):
-    """One of the shared endpoints that the setting `steer` lists."""
+    """One of the addresses in the setting `steer`, such as that of a central balancer."""
 
-    address: str
-    is_steered: bool
-    summary: str
-    connections: int
+    address: Annotated[str, Meta(description="The address, as host:port.")]
+    is_steered: Annotated[
+        bool, Meta(description="True if new connections to this address are sent straight to a server.")
+    ]
+    summary: Annotated[
+        str, Meta(description="Whether it is being steered, in words. If it is not, this says why.")
+    ]
+    connections: Annotated[int, Meta(description="How many connections to this address are open.")]
 
 
 class PodCounts(Struct, frozen=True):
     """How many of an incident's connections came from pods."""
 
-    closed: int = 0
-    lost: int = 0
-    rescued: int = 0
-    refused: int = 0
-    gave_up: int = 0
+    closed: Annotated[int, Meta(description="Pods' connections that were moved to a working server.")] = 0
+    lost: Annotated[int, Meta(description="Pods' connections that were lost.")] = 0
+    rescued: Annotated[int, Meta(description="Pods' new connections that were given to another server.")] = 0
+    refused: Annotated[int, Meta(description="Pods' connections that were refused.")] = 0
+    gave_up: Annotated[
+        int, Meta(description="Pods' connections whose client left before any server had answered.")
+    ] = 0
 
 
 def drain_coverage(pods: PodsSnapshot | None, is_kubernetes: bool) -> str | None:

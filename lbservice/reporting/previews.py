@@ -27,24 +27,32 @@ _WILL_BE = {
 
 
 class Preview(Struct, frozen=True):
-    """What a change would do, if checks went on as they last did and no client came or went."""
+    """What a change would do. It assumes that no check's result changes, and no client comes or goes."""
 
     closes: Annotated[int, Meta(description="How many connections the change would close, or close sooner.")]
     within: Annotated[
         float | None,
-        Meta(description="Seconds until the last of them is due. A busy one may stay 5 s more."),
+        Meta(
+            description="Seconds until the last of those connections is due to be closed. A busy one may"
+            " stay 5 s longer. Null if none would be closed."
+        ),
     ]
     next: Annotated[tuple[str, ...], Meta(description="The servers that new clients would be offered to.")]
-    summary: str
-    caution: str | None = None
+    summary: Annotated[str, Meta(description="What the change would do, in words.")]
+    caution: Annotated[
+        str | None, Meta(description="A warning about the change, in words. Null if there is none.")
+    ] = None
 
 
 class ReloadPreview(Struct, frozen=True):
-    """A preview for each running pool that the settings file would change or remove."""
+    """What reading the settings file again would do."""
 
-    changed: bool
-    summary: str
-    pools: dict[str, Preview]
+    changed: Annotated[bool, Meta(description="True if the file differs from the settings in force.")]
+    summary: Annotated[str, Meta(description="What the reload would do, in words.")]
+    pools: Annotated[
+        dict[str, Preview],
+        Meta(description="A preview for each running pool that would be changed or removed, by name."),
+    ]
 
 
 def tell(rehearsal: Rehearsal, subjects: Sequence[Address] = (), why_idle: str = "") -> Preview:

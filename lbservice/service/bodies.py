@@ -80,12 +80,24 @@ class Nothing(Body):
 
 
 class DrainBody(Body):
-    """Open connections may stay for `timeout`. They are closed gradually during its last `over` seconds."""
+    """How to drain a server."""
 
-    timeout: Duration = None
-    over: Duration = 0.0
-    reason: Reason = ""
-    force: Flag = False
+    timeout: Annotated[
+        Duration,
+        Meta(
+            description="How long open connections may stay. The default is the pool's `drain_timeout`, or"
+            " `over` if that is longer."
+        ),
+    ] = None
+    over: Annotated[
+        Duration,
+        Meta(
+            description="Close the connections gradually, during this long before the deadline. With 0,"
+            " they are all closed at the deadline."
+        ),
+    ] = 0.0
+    reason: Annotated[Reason, Meta(description="A note to keep in the history.")] = ""
+    force: Annotated[Flag, Meta(description="Drain the server even if no other server works.")] = False
 
     def check(self, fields: Fields) -> None:
         if self.timeout is not None and self.over > self.timeout:
@@ -94,11 +106,20 @@ class DrainBody(Body):
 
 
 class FailbackBody(Body):
-    over: Duration = 0.0
+    """How quickly to move the connections."""
+
+    over: Annotated[
+        Duration,
+        Meta(description="Close the connections gradually, over this long. With 0, they are all closed now."),
+    ] = 0.0
 
 
 class DrillBody(Body):
-    seconds: DrillLength = msgspec.field(default=15.0, name="for")
+    """The drill that is about to begin."""
+
+    seconds: Annotated[DrillLength, Meta(description="How long the server will look hung.")] = msgspec.field(
+        default=15.0, name="for"
+    )
 
     def check(self, fields: Fields) -> None:
         if self.seconds > values.LONGEST_DRILL:
@@ -106,7 +127,9 @@ class DrillBody(Body):
 
 
 class ServersBody(Body):
-    servers: Addresses
+    """A pool's new list of servers."""
+
+    servers: Annotated[Addresses, Meta(description="The servers, each as host:port.")]
 
 
 class AddBody(Body):
@@ -118,18 +141,23 @@ class RemoveBody(Body):
 
 
 class DefaultBody(Body):
-    """An address of null leaves the pool with no default server."""
+    """A pool's new default server."""
 
-    address: Annotated[Any, _spelled(values.address, ADDRESS, _NULL), "nullable"]
+    address: Annotated[
+        Any,
+        _spelled(values.address, ADDRESS, _NULL),
+        "nullable",
+        Meta(description="The server, as host:port. Null leaves the pool with no default server."),
+    ]
 
 
 def read_fields(body: type[B], fields: Fields) -> B:
     found = {}
     for field in structs.fields(body):
-        _, spelling, *nullable = get_args(field.type)
+        _, spelling, *marks = get_args(field.type)
         if not field.required:
             found[field.name] = fields.get(field.encode_name, spelling.extra["read"], field.default)
-        elif nullable and fields.mentions(field.name):
+        elif "nullable" in marks and fields.mentions(field.name):
             found[field.name] = fields.get(field.name, spelling.extra["read"], None)
         else:
             found[field.name] = fields.need(field.name, spelling.extra["read"])

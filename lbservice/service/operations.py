@@ -44,7 +44,7 @@ class Result(NamedTuple):
 class Operation(Generic[B]):
     """``address`` is None if the operation concerns the whole pool."""
 
-    # The last part of its path, and the paths that the API offers it under, each with its summary.
+    # The last part of its path, and the paths that the API offers it under, each with its description.
     name: ClassVar[str]
     offered: ClassVar[dict[str, str]] = {}
     method: ClassVar[str] = "POST"
@@ -101,7 +101,10 @@ class Operation(Generic[B]):
 
 class Drain(Operation[bodies.DrainBody]):
     name, body_type = "drain", bodies.DrainBody
-    offered: ClassVar = {SERVER_PATH: "Drain the server: take it out of use."}
+    offered: ClassVar = {
+        SERVER_PATH: "Drain the server. It gets no new connections, and its open ones are closed"
+        " at a deadline. The drain lasts until it is lifted."
+    }
 
     @staticmethod
     def needs_force(pool: "Control", address: Address) -> bool:
@@ -151,7 +154,10 @@ class Undrain(Operation[bodies.Nothing]):
     """It applies even if it cannot be stored, since it may be what ends an outage."""
 
     name = "undrain"
-    offered: ClassVar = {SERVER_PATH: "Lift the server's drain."}
+    offered: ClassVar = {
+        SERVER_PATH: "Lift this node's drain of the server. No client is moved back."
+        " A fleet drain cannot be lifted here."
+    }
 
     def _check(self) -> None:
         # Until the store has been read, the drain may be one that is saved and not yet known.
@@ -187,7 +193,10 @@ class Forget(Operation[bodies.Nothing]):
     """Like an undrain, it applies even if it cannot be stored."""
 
     name = "forget"
-    offered: ClassVar = {SERVER_PATH: "Stop waiting for a missing server."}
+    offered: ClassVar = {
+        SERVER_PATH: "Forget a missing server that is gone for good. It then no longer keeps the pool"
+        " degraded. This is refused if discovery has not dropped the server."
+    }
 
     def _check(self) -> None:
         pool, server = self.pool, self.server
@@ -230,8 +239,10 @@ class Forget(Operation[bodies.Nothing]):
 class Failback(Operation[bodies.FailbackBody]):
     name, body_type = "failback", bodies.FailbackBody
     offered: ClassVar = {
-        POOL_PATH: "Move every connection to the best server.",
-        SERVER_PATH: "Move every connection to this server.",
+        POOL_PATH: "Move every connection to the active server, or else to the best one."
+        " Connections on the other servers are closed, so that their clients reconnect.",
+        SERVER_PATH: "Move every connection to this server, which must be good."
+        " Connections on the other servers are closed, so that their clients reconnect.",
     }
 
     def _would_change(self) -> bool:
@@ -315,7 +326,10 @@ class _ListEdit(Operation[B]):
 
 class SetServers(_ListEdit[bodies.ServersBody]):
     name, method, body_type = "servers", "PUT", bodies.ServersBody
-    offered: ClassVar = {POOL_PATH: "Replace the list of servers."}
+    offered: ClassVar = {
+        POOL_PATH: "Replace the list of servers."
+        " This is refused if discovery is on, or if no server would be left."
+    }
 
     @classmethod
     def preview_path(cls, parent: str) -> str:
@@ -361,7 +375,9 @@ class Remove(_ListEdit[bodies.RemoveBody]):
 
 class SetDefault(Operation[bodies.DefaultBody]):
     name, method, body_type = "default", "PUT", bodies.DefaultBody
-    offered: ClassVar = {POOL_PATH: "Set or clear the default server."}
+    offered: ClassVar = {
+        POOL_PATH: "Set or clear the default server. That is the server to use when no listed one works."
+    }
 
     def _check(self) -> None:
         if self.body.address is None and not self.pool.membership.listed:

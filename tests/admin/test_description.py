@@ -1,13 +1,38 @@
-"""Schemathesis, with all its checks, against the real process."""
+"""The OpenAPI document explains everything that it names, and the real process keeps to it."""
 
+import json
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from lbservice.admin.openapi import describe_api
 from tests.support.servers import free_address
 from tests.support.service import BIN, QUICK, environment
+
+
+def named_parts(document):
+    """Each operation, parameter, object and field, with a label that says where it is."""
+    for path, item in document["paths"].items():
+        for parameter in item.pop("parameters"):
+            yield f"{path}: {parameter['name']}", parameter
+        for method, operation in item.items():
+            yield f"{method} {path}", operation
+            for parameter in operation["parameters"]:
+                yield f"{method} {path}: {parameter['name']}", parameter
+    for name, schema in document["components"]["schemas"].items():
+        # An enum is explained by the field that holds it.
+        if "enum" not in schema:
+            yield name, schema
+            for field, described in schema["properties"].items():
+                yield f"{name}.{field}", described
+
+
+def test_every_operation_parameter_and_field_has_a_description():
+    parts = dict(named_parts(json.loads(bytes(describe_api("")))))
+    assert {"get /api/pools", "get /api/events: Last-Event-ID", "DrainBody.timeout"} <= set(parts)
+    assert [label for label, part in parts.items() if not part.get("description")] == []
 
 
 @pytest.mark.long
