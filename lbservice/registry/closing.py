@@ -93,7 +93,7 @@ def take_order(server: Server, last_byte: float, now: float) -> tuple[CloseOrder
     server.due_since = {
         fate.reason: server.due_since.get(fate.reason, now)
         for fate in its_fates
-        if fate.reason is not Reason.FAILURE and (fate.order or fate.wait is Wait.LEFT)
+        if _is_waiting_for_quiet(server, fate, now)
     }
     for fate in its_fates:
         if fate.wait is Wait.COMMON_STALL:
@@ -234,11 +234,17 @@ def _checks_against_a_stall(
     if max(works_since, last_late_at) + spread < spared_at < trouble.since:
         # Its clients were spared in its last failure, of which the refuge then showed no sign.
         return {}
-    if answers or last_late_at + spread > trouble.since:
-        # The refuge may only be the last to fail. A server that is simply hung does not wait for this.
+    if answers:
+        # The refuge may only be the last to fail.
         proof_at = trouble.since + spread
-        return {} if refuge.has_passed_since(proof_at - ROUNDING) else {refuge: proof_at}
-    return {}
+    elif last_late_at + spread > trouble.since:
+        # Its late check may also have been the end of a stall that was too short to fail it. The wait is
+        # bounded, or a refuge that is often late would keep the clients on a hung server.
+        proof_at = min(max(last_late_at, trouble.since), trouble.since + spread) + spread
+    else:
+        # The failing server is simply hung.
+        return {}
+    return {} if refuge.has_passed_since(proof_at - ROUNDING) else {refuge: proof_at}
 
 
 def _works_since(refuge: Server) -> float:
@@ -349,13 +355,33 @@ def _at_a_quiet_moment(server: Server, fate: Fate, now: float, due_by: Callable[
     if fate.order is None:
         return fate
     rules, since = server.pool.rules, server.due_since.get(fate.reason, now)
-    order = replace(fate.order, pause=rules.long_pause)
-    for waited, pause in ((rules.long_pause_for, rules.short_pause), (rules.quiet_wait, None)):
-        if now >= since + waited and (count := due_by(max(now - waited, since))):
-            order = replace(order, count=count, pause=pause)
+    order, waited = replace(fate.order, pause=rules.long_pause), now - since
+    patience = (
+        rules.long_pause_on_standby_for if fate.reason is Reason.AUTOMATIC_FAILBACK else rules.long_pause_for
+    )
+    if now >= since + patience:
+        pace = _pace_to_catch_up(fate.deadline - since, patience, rules)
+        if count := due_by(min(since + max(waited - patience, 0) * pace, now)):
+            order = replace(order, count=count, pause=rules.short_pause)
+    if now >= since + rules.quiet_wait and (count := due_by(max(now - rules.quiet_wait, since))):
+        order = replace(order, count=count, pause=None)
     if order.pause is None:
         order = replace(order, detail=f"{order.detail}; no quiet moment came")
     return _waiting(fate, order, Wait.QUIET, since, now, rules)
+
+
+def _is_waiting_for_quiet(server: Server, fate: Fate, now: float) -> bool:
+    if fate.order or fate.wait is Wait.LEFT:
+        return fate.reason is not Reason.FAILURE
+    # Between two steps of a gradual closing, it is remembered that the connections left have no long pauses.
+    waited = now - server.due_since.get(fate.reason, now)
+    return fate.wait is Wait.PLANNED and waited >= server.pool.rules.long_pause_for
+
+
+def _pace_to_catch_up(window: float, lost: float, rules: Rules) -> float:
+    """A gradual closing that has lost some of its window goes this much faster, to meet its deadline."""
+    fastest = rules.fastest_catching_up
+    return min(window / (window - lost), fastest) if window > lost else fastest
 
 
 def _only_at_a_quiet_moment(server: Server, fate: Fate, now: float) -> Fate:

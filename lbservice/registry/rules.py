@@ -93,6 +93,10 @@ class Rules:
     long_pause: float = 0.5
     long_pause_for: float = 3.0
     short_pause: float = 0.03
+    # A STANDBY's clients are moved sooner, since it is only meant for the time when no listed server works.
+    long_pause_on_standby_for: float = 0.5
+    # A gradual closing makes up for its wait for long pauses, at up to this multiple of its usual pace.
+    fastest_catching_up: float = 2.0
     # How often it looks for each kind of pause.
     look_for_long_pause_every: float = 0.1
     look_for_short_pause_every: float = 0.05

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from lbservice.registry import Kind, Rules, Wait, is_quiet
-from tests.support.world import A, B, C, D, Mode, busy
+from tests.support.world import A, B, C, D, Mode, busy, every_phase
 
 NEVER = math.inf
 
@@ -77,6 +77,35 @@ def test_a_spread_drain_of_busy_connections_keeps_its_pace():
     world.drain(serving, 10, over=10)
     times = [event.at - began for event in world.run(20).events if event.count]
     assert times == pytest.approx(range(6, 16), abs=0.06)
+
+
+def ask_ten_times_a_second(world):
+    for client in world.clients:
+        client.pauses_for = 0.1
+
+
+@pytest.mark.parametrize(("over", "first", "last"), [(0, 3, 3), (6, 3.6, 6.3), (20, 5, 20), (60, 9, 60)])
+def test_a_spread_drain_makes_up_for_its_wait_if_the_clients_pause_briefly(over, first, last):
+    world, serving = busy(10)
+    ask_ten_times_a_second(world)
+    began = world.clock.now
+    world.drain(serving, over, over=over)
+    closings = world.run(over + 10).said(Kind.CLOSED)
+    assert [closings[0].at - began, closings[-1].at - began] == pytest.approx([first, last], abs=0.11)
+    assert len(closings) == (10 if over else 1) and not world.load(serving)
+    assert not any("no quiet moment" in event.detail for event in closings)
+
+
+@every_phase
+def test_clients_that_pause_briefly_leave_the_default_within_three_seconds(seed):
+    world, _ = busy(0, seed, listed=[A], default=D)
+    world.set_mode(Mode.DEAD, A)
+    world.run(5).add_clients(8)
+    ask_ten_times_a_second(world)
+    assert world.run(5).load(D) == 8
+    world.set_mode(Mode.UP, A)
+    assert world.time_until(lambda: not world.load(D)) < 3
+    assert "no quiet moment" not in world.said(Kind.CLOSED)[-1].detail
 
 
 def test_a_removal_that_waited_for_a_good_server_still_waits_for_quiet():

@@ -95,3 +95,25 @@ def test_a_spare_server_does_not_sleep_through_the_stall(seed, fall, seconds):
     world.run(seconds).set_mode(Mode.UP, *{A, B, C, D} - {serving})
     world.run(2.6).set_mode(Mode.UP, serving)
     assert not world.run(5).closings
+
+
+@pytest.mark.parametrize("fall", [1, 2, 3])
+def test_a_server_that_the_stall_only_made_late_may_be_the_first_to_recover(fall):
+    for phase in range(22):
+        world, _ = busy(listed=[A], rules=Rules(fall=fall))
+        world.set_members([A], kept=[D])
+        world.run(33 + phase * 0.05).set_mode(Mode.HUNG, A, D)
+        world.run(3).set_mode(Mode.UP, D)
+        world.run(2.6).set_mode(Mode.UP, A)
+        assert not world.run(5).closings, phase
+
+
+@every_phase
+def test_a_refuge_that_is_late_again_and_again_does_not_keep_the_clients_on_a_hung_server(seed):
+    world, serving = busy(seed=seed, listed=[A, B])
+    (other,) = {A, B} - {serving}
+    world.slow_check, began = 0.7, world.clock.now
+    world.set_mode(Mode.HUNG, serving)
+    while world.load(serving):
+        world.set_mode(Mode.SLOW_CHECKS if len(world.checks[other]) % 2 else Mode.UP, other)
+        assert world.run(0.1).clock.now < began + 9

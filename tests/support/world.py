@@ -245,7 +245,6 @@ class FakeProbe:
 
 class FakeStream:
     half_closed = server_finished = False
-    last_from_server = -math.inf
 
     def __init__(self, world, near, far, from_server, owner, sent):
         self.server, self.from_server, self.last_active = far.server, from_server, world.clock.now
@@ -264,7 +263,13 @@ class FakeStream:
 
     @property
     def last_from_client(self):
+        if self.client.pauses_for:
+            return self.last_from_server - LATENCY
         return self._world.clock.now if self.client.is_busy or self._world.is_busy else -math.inf
+
+    @property
+    def last_from_server(self):
+        return self._world.clock.now - self.client.pauses_for if self.client.pauses_for else -math.inf
 
     def _hear(self):
         if self._sockets[0].at_eof:
@@ -296,6 +301,8 @@ class FakeClient:
 
     # It has a request in flight at every moment.
     is_busy = False
+    # If set, it asks again and again, and its last answer always came this long ago.
+    pauses_for = None
 
     def __init__(self, world, retry=0.2, says=PLAINTEXT):
         self._world, self._retry, self.says = world, retry, says
