@@ -49,7 +49,8 @@ def check_a_pod(node):
     under_kube_proxy = node.plane.audited_sources()
     assert set(under_kube_proxy) == {address}
 
-    node.run(f"echo 'pods = true' >>{SETTINGS}\n" + documented("deploying.md", "The units")[1])
+    granting = documented("deploying.md", "Capabilities for steering")[0]
+    node.run(f"echo 'pods = true' >>{SETTINGS}\n{granting}")
     node.wait(lambda: (node.pool().get("pods") or {}).get("state") == "diverting", "the pod to be steered")
     server = node.wait_served()
     server.process.send_signal(signal.SIGSTOP)
