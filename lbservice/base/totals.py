@@ -221,7 +221,7 @@ def _sentences(totals: Totals, nodes: int) -> list[str]:
     known = f"{percent(totals.known_share)} is known ({exact_span(round(totals.known / nodes))}{each})"
     added = ", added up over the nodes" if nodes > 1 else ""
     losses = [f"no server worked for {exact_span(totals.cut_off)}"] if totals.cut_off else []
-    losses += [f"lbservice was frozen for {exact_span(totals.stalled)}"] if totals.stalled else []
+    losses += [f"lbservice was stalled for {exact_span(totals.stalled)}"] if totals.stalled else []
     why = " and ".join(losses) + added if losses else "some server always worked"
     told = [
         f"Of the period from {period}, {known}.",

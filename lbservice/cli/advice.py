@@ -20,24 +20,25 @@ _BY_CAUSE = {
         "issue the server's certificate again, with only the names that its CA may sign for"
     ),
     Cause.BAD_CERTIFICATE: "issue that certificate again; openssl x509 -text shows what it holds",
-    Cause.NOT_YET_VALID: "set this node's clock, or the server's",
+    Cause.NOT_YET_VALID: "correct this node's clock, or the server's",
     Cause.CLIENT_CERTIFICATE: (
         "set check.cert and check.key (--cert, --key) to a pair that the server accepts"
     ),
-    Cause.FORBIDDEN: "give credentials that may read the list",
+    Cause.FORBIDDEN: "give credentials that may read the list of servers",
     Cause.NO_SUCH_PATH: "correct check.path (--check-path)",
     Cause.BAD_REQUEST: "the server rejects the request; check whether the port speaks TLS",
     Cause.NOT_READY: "the server says that it is not ready; see its own log",
     Cause.LEARNER: "promote it with etcdctl member promote, or take it off the list",
-    Cause.NO_SPACE: "compact, defragment and disarm it",
+    Cause.NO_SPACE: "etcd is out of space; run etcdctl compact, etcdctl defrag and etcdctl alarm disarm",
 }
 _BY_OUTCOME = {
     Outcome.OWN_ADDRESS: "name the real server, not the balancer",
     Outcome.REFUSED: "start the server, or correct its port",
-    Outcome.UNAUTHORIZED: "set check.cert, check.token_file or kubeconfig; until then only a hang is seen",
+    Outcome.UNAUTHORIZED: "set check.cert, check.token_file or kubeconfig; until then the check sees a hang, "
+    "but not whether the server is ready",
     Outcome.SHUTDOWN: "wait for the server to come back",
     Outcome.TIMEOUT: (
-        "check routes and firewalls between this node and the server, that it is not hung, "
+        "check the routes and firewalls between this node and the server, that the server is not hung, "
         "and that the check's type fits the port"
     ),
 }

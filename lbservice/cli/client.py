@@ -121,7 +121,7 @@ class Client:
                 if not isinstance(error, ConnectionRefusedError):
                     break
             except (http.client.HTTPException, msgspec.DecodeError):
-                cause = "what answers there is not its API"
+                cause = "something else answers at that address"
                 break
         raise Unreachable(f"cannot reach lbservice at {url}: {cause}. If it runs elsewhere, give --admin")
 

@@ -65,11 +65,21 @@ def _examine_settings(network: Network, report: Report, served: set[str]) -> Non
             bind(address, pool.label("listen"), pool.freebind).close()
             report.add(OK, "listen", f"{address} is free")
         except PortInUse as error:
-            report.add(WARNING, "listen", f"{address} is in use", f"fine if lbservice runs; else {error.fix}")
+            report.add(
+                WARNING,
+                "listen",
+                f"{address} is in use",
+                f"this is expected if lbservice is running; otherwise {error.fix}",
+            )
         except BadInput as error:
             report.add(PROBLEM, "listen", error.problem, error.fix or "choose another address")
     for concern in credentials.concerns:
-        report.add(WARNING, "settings", concern.problem, concern.fix or "give a CA, and verify against it")
+        report.add(
+            WARNING,
+            "settings",
+            concern.problem,
+            concern.fix or "set check.ca (--ca), and leave check.insecure off",
+        )
     if (tls := credentials.access.tls) and tls.client_validity:
         report.expiry("client cert", tls.client_validity, "renew the checks' client certificate")
 
@@ -116,7 +126,7 @@ async def _examine_pool(network: Network, saved: Saved, served: set[str]) -> lis
         error = names_only_us(pool, network.own_server)
         report.add(PROBLEM, "servers", error.problem, error.fix)
     elif not members.known:
-        report.add(PROBLEM, "servers", "there is none", "name one in servers or default")
+        report.add(PROBLEM, "servers", "the pool has no server", "set servers or default")
 
     slots = DeferredSemaphore(_AT_ONCE)
     running: list[Deferred[Report]] = []
@@ -128,7 +138,7 @@ async def _examine_pool(network: Network, saved: Saved, served: set[str]) -> lis
     outcomes = {of_server.outcome for of_server in examined}
     if Outcome.DECLINED in outcomes and Outcome.PASSED not in outcomes:
         fix = f"see why the servers have no leader, or correct {pool.label('check.path')}"
-        report.add(PROBLEM, "servers", "none passes its check, so every client is refused", fix)
+        report.add(PROBLEM, "servers", "no server passes its check, so every client is refused", fix)
     return [report, *examined]
 
 

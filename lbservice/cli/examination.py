@@ -81,7 +81,7 @@ class Examination:
         if self._certificate is not None:
             self._report.expiry("expiry", self._certificate.validity, "renew the server's certificate")
             if self._is_clients_certificate:
-                await self._coverage(self._certificate)
+                await self._names_for_clients(self._certificate)
         return self._report
 
     def _fix_for(self, found: Fault | Finding) -> str:
@@ -101,9 +101,9 @@ class Examination:
     async def _name(self) -> None:
         host, proxy = self._server.host, self._network.credentials.proxy
         if as_ip(host):
-            found = "an IP address"
+            found = "it is an IP address, so there is no name to resolve"
         elif proxy and proxy.applies_to(self._server):
-            found = f"left to the proxy {proxy.address}"
+            found = f"the proxy {proxy.address} resolves it"
         else:
             found = f"resolves to {', '.join(await self._network.resolver.resolve(host))}"
         self._report.add(OK, self._step, found)
@@ -142,7 +142,9 @@ class Examination:
         names = [*access.names_for(self._server), *access.other_names_for(self._server)]
         name = next(filter(self._certificate.covers, names), None) if self._certificate else None
         self._report.add(
-            OK, self._step, f"verified as {name}" if access.verifies else "done, but not verified"
+            OK,
+            self._step,
+            f"verified as {name}" if access.verifies else "completed, but the certificate was not verified",
         )
 
     async def _check(self) -> None:
@@ -159,13 +161,13 @@ class Examination:
             self._report.add(verdict, self._step, finding.detail, self._fix_for(finding))
         elif took > self._pool.check.timeout:
             found = f"{finding.detail}, but only after {span(took)}"
-            self._report.add(PROBLEM, self._step, found, "raise check.timeout, or relieve the server")
+            self._report.add(PROBLEM, self._step, found, "raise check.timeout, or reduce the server's load")
         elif finding.warning:
             self._report.add(WARNING, self._step, finding.warning)
         else:
             self._report.add(OK, self._step, f"{finding.detail} in {span(took)}")
 
-    async def _coverage(self, certificate: Certificate) -> None:
+    async def _names_for_clients(self, certificate: Certificate) -> None:
         """Clients do their own TLS through us, so they verify the address that they dial: ours."""
         listing = ", ".join(certificate.names) or "no name"
         credentials = self._network.credentials
@@ -176,9 +178,13 @@ class Examination:
                 hosts = [server_name or target.host]
         for host in hosts:
             if is_wildcard(host):
-                self._report.add(OK, "clients", f"must dial one of: {listing}")
+                self._report.add(
+                    OK, "clients", f"clients must dial one of the certificate's names: {listing}"
+                )
             elif certificate.covers(host):
-                self._report.add(OK, "clients", f"the certificate covers {host}")
+                self._report.add(
+                    OK, "clients", f"the certificate is valid for {host}, which clients will dial"
+                )
             else:
                 usable = [name for name in certificate.dns_names if "*" not in name]
                 example = server_name or min(usable, key=lambda name: name != "kubernetes", default="NAME")

@@ -35,14 +35,14 @@ async def examine_steering(network: Network, report: Report) -> None:
     except Unavailable as error:
         report.add(PROBLEM, "kernel", error.problem, error.fix)
         return
-    report.add(OK, "kernel", "this process may read its firewall, and send raw packets")
+    report.add(OK, "kernel", "this process may read the kernel's firewall rules, and send raw packets")
     if service:
         await _try_kube_proxy(network, service, report)
     if not is_steering:
-        fix = "fine if lbservice does not run; otherwise lbservice status says why"
+        fix = "this is expected if lbservice is not running; if it is, lbservice status says why"
         report.add(WARNING, "rules", "no process is steering on this node", fix)
         return
-    report.add(OK, "rules", "they are in force")
+    report.add(OK, "rules", "the steering rules are in force")
     if service and (fault := await _ask_through(network, _dialer(network), service)):
         report.add(
             PROBLEM, "diversion", f"a request to {service} failed: {fault.detail}", "see lbservice status"
@@ -75,13 +75,18 @@ async def _examine_endpoint(network: Network, endpoint: Address, report: Report)
                 await within(network.reactor, ASK_TIMEOUT, network.resolver.resolve(endpoint.host))
         except (Fault, TimeoutError) as error:
             detail = error.detail if isinstance(error, Fault) else "its name does not resolve in time"
-            report.add(PROBLEM, "steer", f"{endpoint} cannot be steered: {detail}", "mend that first")
+            report.add(
+                PROBLEM,
+                "steer",
+                f"{endpoint} cannot be steered: {detail}",
+                "correct that, and run doctor again",
+            )
             return
     if certificate and certificate.covers(endpoint.host):
         report.add(OK, "steer", f"the first server that answers has a certificate for {endpoint.host}")
     else:
         obstacle = (
-            wording.not_covered(endpoint.host, is_service=False)
+            wording.no_certificate_for(endpoint.host, is_service=False)
             if certificate
             else wording.NO_CERTIFICATE_SEEN
         )
@@ -124,7 +129,14 @@ async def _try_kube_proxy(network: Network, service: Address, report: Report) ->
     dialer = _dialer(network)
     dialer.steered = [service]
     if fault := await _ask_through(network, dialer, service):
-        fix = "see that kube-proxy runs, and that this pool's servers are those of this node's own cluster"
-        report.add(WARNING, "kube-proxy", f"the way that pods fall back on fails: {fault.detail}", fix)
+        fix = "check that kube-proxy runs, and that this pool's servers are those of this node's own cluster"
+        report.add(
+            WARNING,
+            "kube-proxy",
+            f"pods use kube-proxy when they are not steered, and a request through it fails: {fault.detail}",
+            fix,
+        )
     else:
-        report.add(OK, "kube-proxy", "the way that pods fall back on reaches the same cluster")
+        report.add(
+            OK, "kube-proxy", "pods use kube-proxy when they are not steered, and it reaches the same cluster"
+        )

@@ -111,7 +111,7 @@ def load_credentials(
         if not may_wait:
             raise
         if not (pool.servers or pool.default or pool.discovery.needs_no_server):
-            fix = "correct the path, or to start before it does, also name a server or a default"
+            fix = "correct the path, or to start before the file exists, also name a server or a default"
             raise BadInput(
                 str(error), "name one file, not a list" if ":" in str(pool.kubeconfig) else fix
             ) from None
@@ -190,7 +190,7 @@ def _concerns(
         yield BLIND_TO_HANGS
     if pool.fleet and access.tls and not (access.token or access.tls.client_validity):
         yield NoFleetCredentials(
-            f"{pool.label('fleet')} needs credentials, and without them no order is heard",
+            f"{pool.label('fleet')} needs credentials, and without them this node gets no fleet order",
             f"set {pool.label('kubeconfig')} to one that has some, such as the kubelet's",
         )
     if access.tls and not access.verifies:

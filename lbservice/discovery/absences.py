@@ -147,7 +147,9 @@ class Absences:
                 why = "a week has passed" if is_old else f"{_MOST_DROPPED} others were dropped after it"
                 self._release(address, self._known.pop(address), Whereabouts.FORGOTTEN, why)
             elif expected_servers and listed >= expected_servers:
-                self._release(address, known, Whereabouts.REPLACED, "the list has the expected_servers")
+                self._release(
+                    address, known, Whereabouts.REPLACED, "the list has as many servers as expected_servers"
+                )
             elif known.awaited and known.failing and address not in self._told_missing:
                 self._told_missing.add(address)
                 self._tell(

@@ -341,8 +341,9 @@ class Membership:
 
 def names_only_us(pool: PoolSettings, server: Address) -> BadInput:
     return BadInput(
-        f"{pool.label('kubeconfig')}: its server, {server}, is our own listener, and no other is saved",
-        f"name a real one in {pool.label('servers')} or {pool.label('default')}",
+        f"{pool.label('kubeconfig')}: its server, {server}, is lbservice's own listener, "
+        "and no other server is saved",
+        f"name a real server in {pool.label('servers')} or {pool.label('default')}",
     )
 
 

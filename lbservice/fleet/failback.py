@@ -70,7 +70,7 @@ class FailbackRun:
 
     def _is_done(self, pool: PoolSnapshot) -> bool:
         if not any(server.good for server in pool.servers if server.address == self._target):
-            raise Refused(f"{self._target} ceased to be good, so the failback stopped")
+            raise Refused(f"{self._target} is no longer good, so the failback stopped")
         if all(has_let_go(server) for server in pool.servers if server.address != self._target):
             return True
         overdue = self._clock.seconds() - self._ends_at
@@ -78,5 +78,5 @@ class FailbackRun:
         if pool.policy == "spread":
             return overdue > 0
         if overdue > _PATIENCE:
-            raise Refused(f"connections remain on other servers than {self._target}")
+            raise Refused(f"connections remain on servers other than {self._target}")
         return False

@@ -221,7 +221,7 @@ def parse_report(text: str) -> Report:
         raise BadInput(printable(str(error), 150)) from None
     addresses = [server.address for server in report.servers]
     if addresses != [str(address) for address in dict.fromkeys(map(parse_address, addresses))]:
-        raise BadInput("each server must stand once, as host:port")
+        raise BadInput("each server must appear once, as host:port")
     if len(report.outages) > MOST_OUTAGES:
         raise BadInput(f"it has more than {MOST_OUTAGES} outages")
     return report

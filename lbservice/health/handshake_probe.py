@@ -39,7 +39,7 @@ class HandshakeProbe:
                 # It was the dial that failed.
                 raise
             self.found_plaintext = fault.cause is Cause.NOT_TLS
-            return Finding(Outcome.PASSED, f"it is awake, but turned the handshake down ({fault.detail})")
+            return Finding(Outcome.PASSED, f"it answers, but rejected the TLS handshake ({fault.detail})")
         finally:
             self._client.abort()
         return Finding(Outcome.PASSED, "handshake done")

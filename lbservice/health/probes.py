@@ -50,7 +50,7 @@ def _describe_lapse(access: ServerAccess) -> str:
     else:
         sent = ["client certificate"] * bool(validity) + ["token"] * bool(access.token and access.verifies)
         lapse = f"it refuses the checks' {' and '.join(sent)}"
-    return f"{lapse}, so it is asked without credentials; renew them"
+    return f"{lapse}, so it is checked without credentials; renew them"
 
 
 class NetworkProbe:
@@ -137,7 +137,9 @@ class NetworkProbe:
             second = read_answer(await self._client.fetch("GET", path, MOST_BYTES))
             if second.outcome is not Outcome.PASSED:
                 return finding
-            warning = "etcd has a NOSPACE alarm and refuses writes; compact, defragment and disarm it"
+            warning = (
+                "etcd has a NOSPACE alarm and refuses writes; compact and defragment it, and disarm the alarm"
+            )
             finding = replace(second, warning=warning, cause=Cause.NO_SPACE)
         if self._learner_tries_left > 0 or self._is_learner:
             await self._ask_if_learner(deadline)

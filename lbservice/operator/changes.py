@@ -93,7 +93,7 @@ class DrainChange:
             check_reports(fleet, address, review)
             check_endpoints(fleet, address, review)
         if others := [order for order in holds if order.holder != self.holder]:
-            review.cautions.append(f"{address} is also held by {holders(others)}")
+            review.cautions.append(f"{address} also has a drain held by {holders(others)}")
         if self.time_left(fleet) < self.asked:
             review.cautions.append(f"{address} is drained already, and keeps its earlier deadline")
         return review
@@ -158,7 +158,7 @@ class UndrainChange:
         address, lifted = str(self.server), self._lifted(fleet).values()
         review = Review(f"Closes nothing. Each node may use {address} again once it finds it good.")
         if staying := self.staying(fleet):
-            review.effect = f"{address} stays drained, for {holders(staying)}."
+            review.effect = f"{address} stays drained, held by {holders(staying)}."
             if not lifted:
                 review.cautions.append(f"{self.holder} holds no drain of {address}")
         elif not lifted:
@@ -205,16 +205,19 @@ class ForgetChange:
             )
         count = len(server.missing) if server else 0
         review = Review(
-            f"{address} ceases to be missing for {plural(count, 'node')}, and no budget counts it."
+            f"{address} stops being missing for {plural(count, 'node')}, "
+            "and no longer counts against the budget."
         )
         if not count:
             review.effect = (
                 f"{address} is missing for no node. If it fails, no node will keep it as a standby."
             )
         if server and server.listing:
-            review.cautions.append(f"these still list it, and keep it: {names(server.listing)}")
+            review.cautions.append(f"these nodes still list it, and will keep it: {names(server.listing)}")
         if holds := fleet.orders.holds_on(address):
-            review.cautions.append(f"it counts as drained until that is lifted, by {holders(holds.values())}")
+            review.cautions.append(
+                f"it still counts as drained, since a drain is held by {holders(holds.values())}"
+            )
         return review
 
 
@@ -255,7 +258,9 @@ class FailbackChange:
         after = ", ".join(f"{count:,} on {address}" for address, count in sorted(shares.items()))
         review = Review(f"Moves {plural(len(moving), 'node')} {when}, which leaves {after}.")
         if stuck:
-            review.cautions.append(f"no good server to return to, so these stay as they are: {names(stuck)}")
+            review.cautions.append(
+                f"these nodes have no good server to return to, so they stay where they are: {names(stuck)}"
+            )
         if others := progress_of(fleet).nodes(Standing.NOT_REPORTING):
             review.cautions.append(f"cannot check that nodes with no report would move: {names(others)}")
         if fleet.orders.drained and not self.server:
@@ -267,7 +272,9 @@ class FailbackChange:
                 f"a roll by {roll.by} is running, and may restart the servers that nodes move to"
             )
         if len(moving) > _A_CROWD and not self.over:
-            review.cautions.append("they all reconnect at once, unless the closings are spread")
+            review.cautions.append(
+                "all their clients will reconnect at once, unless you spread the closings over some time"
+            )
         return review
 
     def _target(self, report: Report) -> str | None:

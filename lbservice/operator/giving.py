@@ -47,7 +47,9 @@ def review(change: Change, fleet: Fleet) -> Review:
     if mistake and not is_cleaning:
         found.objections.insert(0, mistake)
     if fleet.ignored:
-        found.cautions.append(f"left out of the safeguards: {', '.join(node.name for node in fleet.ignored)}")
+        found.cautions.append(
+            f"the safety checks leave out these nodes: {', '.join(node.name for node in fleet.ignored)}"
+        )
     if not fleet.orders.exists:
         found.cautions.append(f"the ConfigMap {fleet.config_map} is new; nodes need a Role to follow it")
     return found

@@ -71,14 +71,16 @@ def check_reports(fleet: Fleet, address: str, review: Review) -> None:
             known = ", ".join(known_servers(fleet)[:20])
             review.objections.append(f"no node knows {address}: {names(strangers, 3)} know only {known}")
         else:
-            review.cautions.append(f"{address} is unknown to {names(strangers)}, so nothing moves there")
+            review.cautions.append(
+                f"{address} is unknown to {names(strangers)}, so the drain changes nothing there"
+            )
     gone = fleet.orders.drained | {address}
     if stranded := [
         node
         for node, report in reporting
         if report.server(address) and not any(s.good and s.address not in gone for s in report.servers)
     ]:
-        problem = f"draining {address} would leave no good server to {names(stranded)}"
+        problem = f"draining {address} would leave {names(stranded)} with no good server"
         if len(stranded) > fleet.tolerated:
             review.objections.append(problem)
         else:
@@ -100,6 +102,8 @@ def check_endpoints(fleet: Fleet, address: str, review: Review) -> None:
         cause = fleet.api_servers_error or "the Endpoints list none"
         review.cautions.append(f"cannot check that an API server remains: {cause}")
     elif fleet.orders.drained | {address} >= set(known):
-        review.objections.insert(0, "that would drain every API server, so the nodes would set it aside")
+        review.objections.insert(
+            0, "that would drain every API server, so the nodes would set the drain aside"
+        )
     elif address not in known and not fleet.everyone_reporting:
         review.cautions.append(f"{address} is not among the cluster's API servers: {' '.join(known)}")

@@ -13,7 +13,11 @@ from lbservice.operator.coverage import BLUR, Coverage, on_fleet_clock
 from lbservice.operator.nodes import Fleet, Node, names
 from lbservice.operator.servers import who
 
-_CAUSES = {"timeout": "did not answer", "refused": "refused connections", "shutdown": "shut down"}
+_CAUSES = {
+    "timeout": "did not answer",
+    "refused": "refused connections",
+    "shutdown": "announced its shutdown",
+}
 # The counts that an outage has, by their names in JSON, with the words for them.
 _OF_AN_OUTAGE = {"closed": "moved", "rescued": "rescued", "lost": "lost"}
 # An incident with more outages than this is told worst first. So many of them precede its other costs.
@@ -110,7 +114,8 @@ class FleetOutage:
         else:
             is_watched = any(node.current for node in self.nodes)
             when = (
-                f"from {_clock(self.began)}, and {'is not back' if is_watched else 'there is no word since'}"
+                f"from {_clock(self.began)}, "
+                f"and {'is not back' if is_watched else 'no node that saw it has reported since'}"
             )
         what = _CAUSES.get(self.commonest("cause"), "failed") + (" while drained" if self.planned else "")
         counts = [f"{self.total(key):,} {word}" for key, word in _OF_AN_OUTAGE.items() if self.total(key)]
@@ -197,12 +202,13 @@ class FleetIncident:
         if gave_up := self._beyond_outages("gave_up"):
             told.append(f"{plural(gave_up, 'client')} gave up.")
         others = {f"other_{key}": word for key, word in _OF_AN_OUTAGE.items()}
-        others["stopped"] = "closed by a stop of lbservice"
+        others["stopped"] = "closed because lbservice was stopped"
         if counts := [f"{n:,} {word}" for key, word in others.items() if (n := self._beyond_outages(key))]:
             told.append(f"Other connections: {', '.join(counts)}.")
         if self.unheard:
             told.append(
-                f"This may be incomplete: not all of that time is covered by {names(self.unheard, 3)}."
+                "This may be incomplete: part of that time is not in the reports of "
+                f"{names(self.unheard, 3)}."
             )
         elif self.at_least:
             told.append("The counts are lower bounds, since lbservice was killed meanwhile.")

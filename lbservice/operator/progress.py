@@ -203,7 +203,9 @@ def _drain(address: str, report: Report) -> NodeProgress:
     if server is None or server.fleet_drain == Step.DONE:
         return _DONE
     if server.fleet_drain == Step.SET_ASIDE:
-        return NodeProgress(Standing.WORKING, "has set the drain aside, having no other good server", True)
+        return NodeProgress(
+            Standing.WORKING, "has set the drain aside, since it has no other good server", True
+        )
     return (
         NodeProgress(Standing.WORKING, f"still connected to {address}") if server.fleet_drain else _UNANSWERED
     )
@@ -221,10 +223,8 @@ def _undrain(order: UndrainOrder, report: Report, until_good: bool) -> NodeProgr
     if server.drained_locally:
         return NodeProgress(Standing.WORKING, f"has a drain of its own on {order.server}", True)
     if server.unproven:
-        return NodeProgress(Standing.WORKING, f"has seen {order.server} pass no check since the undrain")
-    return (
-        _DONE if server.good else NodeProgress(Standing.WORKING, f"holds {order.server} to be {server.state}")
-    )
+        return NodeProgress(Standing.WORKING, f"{order.server} has passed no check since the undrain")
+    return _DONE if server.good else NodeProgress(Standing.WORKING, f"sees {order.server} as {server.state}")
 
 
 def _failback(order: FailbackOrder, report: Report) -> NodeProgress:

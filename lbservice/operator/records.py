@@ -64,7 +64,7 @@ _DOINGS = {
     RollStep.DRAIN: "draining {}",
     RollStep.EXEC: "running the command for {}",
     RollStep.UNDRAIN: "waiting for {} to be good and stay so",
-    RollStep.LEVEL: "levelling the fleet",
+    RollStep.LEVEL: "spreading the nodes over the servers again",
 }
 
 
@@ -115,7 +115,7 @@ class Roll(RollPulse, frozen=True, omit_defaults=True):
         doing = _DOINGS[self.step].format(self.server)
         if self.is_running(now):
             return f"{self.tally}; {doing}"
-        why = f"no word from it for {span(self.silent_for(now))}" if self.runner else self.stopped
+        why = f"its process has been silent for {span(self.silent_for(now))}" if self.runner else self.stopped
         if self.server and not self.has_touched_server:
             return f"{self.tally}; stopped before it had touched {self.server}: {why}"
         return f"{self.tally}; stopped while {doing}: {why}"

@@ -82,7 +82,7 @@ def outliers(fleet: Fleet, servers: list[ServerSummary]) -> list[OutlierGroup]:
         ]
         if own := [f"{address} ({view})" for address, view in views.items() if address in lone]:
             more = f" and {len(own) - _MOST_TOLD} more" if own[_MOST_TOLD:] else ""
-            ways.append(f"is alone in knowing {', '.join(own[:_MOST_TOLD])}{more}")
+            ways.append(f"is the only node that knows {', '.join(own[:_MOST_TOLD])}{more}")
         ways += [f"warns: {warning}" for warning in report.warnings if warning not in shared]
         return ways + ([f"runs {report.version}"] if report.version != common_version[0][0] else [])
 
@@ -105,22 +105,24 @@ def common_warnings(fleet: Fleet) -> dict[str, int]:
     return {warning: count for warning, count in sorted(warned.items()) if 2 * count > len(reports)}
 
 
-def uncovered_kubelets(fleet: Fleet) -> str:
+def unprotected_kubelets(fleet: Fleet) -> str:
     count = sum(report.in_cluster for _, report in fleet.reporting)
     where = f"On {plural(count, 'node')} lbservice runs in a pod"
     return (
-        f"{where}, so the kubelet is not covered: it has no failover, and no drain moves it." if count else ""
+        f"{where}, so the kubelet is not protected: it has no failover, and no drain moves it."
+        if count
+        else ""
     )
 
 
-def pods_coverage(fleet: Fleet) -> str:
+def pods_protection(fleet: Fleet) -> str:
     """Whether a drain moves the clients of the kubernetes Service."""
     states = Counter(report.pods for _, report in fleet.reporting)
     if not (states["diverting"] or states["idle"]):
-        return "Pods are not covered: no node reports that it steers them."
-    covered = f"Pods are covered on {states['diverting']:,} of {plural(len(fleet.nodes), 'node')}"
+        return "Pods are not protected: no node reports that it steers them."
+    protected = f"Pods are protected on {states['diverting']:,} of {plural(len(fleet.nodes), 'node')}"
     idle = f" On {states['idle']:,} more, nothing has been steered yet." if states["idle"] else ""
-    return f"{covered}.{idle}"
+    return f"{protected}.{idle}"
 
 
 def freshness(fleet: Fleet) -> str:
@@ -158,7 +160,7 @@ def drain_state(fleet: Fleet, order: DrainOrder, servers: list[ServerSummary]) -
     others = [other for other in unavailable(fleet) if other != address]
     if len(others) >= usual_budget(fleet):
         risk = f"with {', '.join(others[:_MOST_TOLD])} unavailable too, a restart may cost etcd its quorum"
-        return DrainState("empty", f"{address} is empty, but {risk}.")
+        return DrainState("empty", f"{address} has no connections left, but {risk}.")
     left = f", with {left_to_the_server(count)}" if (count := left_busy(fleet, address)) else ""
     return DrainState("safe to restart", f"{address} is drained, and safe to restart{left}.")
 
@@ -183,9 +185,9 @@ def condition(fleet: Fleet, servers: list[ServerSummary]) -> FleetCondition:
         headline = (
             f"No contact with the API servers since {since}."
             if is_lost
-            else "The reports cannot be followed."
+            else "The nodes' reports cannot be kept up to date."
         )
-        return FleetCondition("unknown", [headline], ["What follows is the last that was known."])
+        return FleetCondition("unknown", [headline], ["What follows is the last known state."])
     if fleet.unreadable:
         return FleetCondition("unknown", ["The nodes' reports cannot be read."])
     if fleet.doubt:
@@ -229,12 +231,12 @@ def _lesser_troubles(fleet: Fleet, servers: list[ServerSummary]) -> list[str]:
     drains = [order for order in current_orders(fleet) if isinstance(order, DrainOrder)]
     troubles += [drain_state(fleet, order, servers).sentence for order in drains[:_MOST_TOLD]]
     if more := drains[_MOST_TOLD:]:
-        troubles.append(f"{len(more)} more are drained.")
+        troubles.append(f"Other drained servers: {len(more)}.")
     if (roll := fleet.records.roll) and not roll.is_running(fleet.now):
         troubles.append("A roll has stopped.")
     progress = progress_of(fleet, *_overdue(fleet))
     if silent := progress.nodes(Standing.SILENT):
-        troubles.append(f"No word from {names(silent, 3)}.")
+        troubles.append(f"Silent nodes: {names(silent, 3)}.")
     if unheard := [node for node in progress.nodes(Standing.NOT_REPORTING) if not node.is_bare_control_plane]:
         troubles.append(f"No report from {names(unheard, 3)}.")
     return troubles

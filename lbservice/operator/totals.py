@@ -46,7 +46,9 @@ def remarks(found: FleetTotals) -> list[str]:
     if found.cut_off:
         name, seconds = next(iter(found.cut_off.items()))
         some = plural(len(found.cut_off), "node")
-        told.append(f"{some} had a time with no working server; {name} had most, with {exact_span(seconds)}.")
+        told.append(
+            f"{some} spent time with no working server. {name} spent the most: {exact_span(seconds)}."
+        )
     if found.unheard:
         why = "they have no report, an old one, or one from release 0.3.0"
         told.append(f"These nodes give no totals, since {why}: {names(found.unheard)}.")

@@ -121,7 +121,7 @@ class Destinations:
             return wording.NO_SERVER_IN_REACH
         if not any(inspection.certificate for inspection in inspections):
             return wording.NO_CERTIFICATE_SEEN
-        return wording.not_covered(destination.names[0], is_service=destination.endpoint is None)
+        return wording.no_certificate_for(destination.names[0], is_service=destination.endpoint is None)
 
     def _candidates(self) -> list[Address]:
         """The good servers that the kernel can send a packet to, best first."""

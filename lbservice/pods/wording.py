@@ -23,11 +23,12 @@ NEEDS_PROXY_HEADER = Unavailable(
     "steer from a pool without proxy_protocol",
 )
 LOOPBACK = Unavailable(
-    "it is a loopback or link-local address, whose packets cannot leave", "have the pool listen on it instead"
+    "it is a loopback or link-local address, whose packets cannot leave this node",
+    "have the pool listen on it instead",
 )
 STEERING_FAILS = Unavailable(
-    "steered connections got no answer from a good server, and kube-proxy's then did",
-    "see that pods may reach every listed server; steering is tried again within five minutes",
+    "steered connections got no answer from a good server, but connections through kube-proxy did",
+    "check that pods may reach every listed server; steering is tried again within five minutes",
 )
 
 
@@ -38,7 +39,7 @@ def api_obstacle(fault: Fault) -> UserError:
     return Unavailable(f"the Service's address cannot be read: {fault.detail}", fix)
 
 
-def not_covered(name: str, is_service: bool) -> UserError:
+def no_certificate_for(name: str, is_service: bool) -> UserError:
     fix = "list the API servers themselves" if is_service else "add that name to their certificates"
     return Unavailable(f"no good server has a certificate for {name}", fix)
 
@@ -80,7 +81,7 @@ def pods_summary(state: PodsState, service: Address | None, pause: str | None, c
             "or the network plugin translates that address itself"
         )
     return f"new connections are left to kube-proxy, since {pause}" + (
-        f"; open are {held}" if clients else ""
+        f"; still open: {held}" if clients else ""
     )
 
 

@@ -146,7 +146,10 @@ class HandshakeRace(Race):
                 self._wake_in(self._waits_until - now)
                 self._context.waiting_room.enter(self, is_hopeful=True)
                 return
-            self._cause = f"{_FREE_CLOSINGS} servers or more closed on its TLS hello, as on too many others"
+            self._cause = (
+                f"{_FREE_CLOSINGS} or more servers closed the connection after its TLS hello, "
+                "and too many such clients are being retried"
+            )
         super()._give_up(candidate)
 
     def _connected(self, address: Address, ticket: int, began: float, sock: Socket, now: float) -> None:

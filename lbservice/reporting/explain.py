@@ -41,7 +41,7 @@ _MISSING = ("is missing", "are missing")
 CHOSEN_SINCE = {
     Criterion.NOT_FAILING: "every other server is failing or drained",
     Criterion.GOOD: "it is the only good server",
-    Criterion.SLOW: "nothing better is left, and it is only slow",
+    Criterion.SLOW: "no server is good, and this one is slow but still passes its checks",
     Criterion.LISTED: "nothing better is left, and it is listed",
     Criterion.STATE: "no server is good, and it is in the best state",
     Criterion.TRUSTED: "{others} suspect",
@@ -61,17 +61,17 @@ CHOSEN_SINCE = {
 _ALWAYS_TOLD = (Criterion.TRUSTED, Criterion.STEADY, Criterion.WAITED)
 LATE_IF_BUSY = f"up to {span(Rules().quiet_wait)} later if busy"
 WAITS = {
-    Wait.DEADLINE: "closed {when}, for {reason}",
-    Wait.PLANNED: f"closed {{when}}, for {{reason}}, or {LATE_IF_BUSY}",
-    Wait.QUIET: "closed {when}, for {reason}, as soon as they are quiet",
-    Wait.PLANNED_IF_QUIET: "closed {when}, for {reason}, unless they are busy",
-    Wait.QUIET_OR_LEFT: "closed if they fall quiet {when}, for {reason}",
+    Wait.DEADLINE: "closed {when}, because of the {reason}",
+    Wait.PLANNED: f"closed {{when}}, because of the {{reason}}, or {LATE_IF_BUSY}",
+    Wait.QUIET: "closed {when}, because of the {reason}, as soon as they are quiet",
+    Wait.PLANNED_IF_QUIET: "closed {when}, because of the {reason}, unless they are busy",
+    Wait.QUIET_OR_LEFT: "closed if they fall quiet {when}, because of the {reason}",
     Wait.LEFT: "left open, since they were never quiet",
     Wait.SHUTTING_DOWN: "closed {when}, since it announced its shutdown",
     Wait.FINISHING: "closed {when}, since it may be finishing its requests until then",
     Wait.SLOW: "closed {when}, since it is slow",
     Wait.SENDING: "closed {when}, or sooner if they fall silent",
-    Wait.SHARES: "closed a share at a time while it fails, for the stampede guard",
+    Wait.SHARES: "closed a few at a time while it fails, since the stampede guard is on",
     Wait.NO_REFUGE: "kept, since no other server is known to work",
     Wait.COMMON_STALL: "kept for a few seconds, since the other servers may be in the same trouble",
     Wait.NO_GOOD_SERVER: "kept at least until a listed server is good",
@@ -110,7 +110,7 @@ def condition(registry: Registry, choice: Choice | None, now: float) -> str:
     if guard:
         sentences.append(
             f"The stampede guard spreads new connections for another {countdown(guard.until - now)}, "
-            f"since {guard.refuge.name} failed soon after taking the clients."
+            f"since {guard.refuge.name} failed soon after it took another server's clients."
         )
     return " ".join(sentences)
 
@@ -120,7 +120,8 @@ def _condition(registry: Registry, choice: Choice | None, now: float) -> str:
     lasted = f"for {span(math.floor(now - registry.status_since))}"
     if registry.status is Status.OK and (passive := sum(not row.best.good for row in expected)):
         return (
-            f"In order {lasted}, with {plural(len(expected) - passive, 'good server')} and {passive} passive."
+            f"Working normally {lasted}, "
+            f"with {plural(len(expected) - passive, 'good server')} and {passive} passive."
         )
     if registry.status is Status.OK:
         subjects = {
@@ -135,7 +136,7 @@ def _condition(registry: Registry, choice: Choice | None, now: float) -> str:
     if choice is None:
         conditions = {row.best.condition for row in registry.rows.values() if row.wanted}
         cause = "everything is drained" if conditions == {Condition.DRAINED} else _troubles(expected)
-        strict = ", since the pool is strict" * registry.rules.strict
+        strict = ", since the pool is strict" if registry.rules.strict else ""
         return f"Refusing every new connection {lasted}{strict}: {cause}."
     if choice.server.state is STANDBY:
         which = "the default" if choice.server.address.named == registry.default else "a standby"
@@ -179,12 +180,15 @@ def notes(row: Row, rescued: int, now: float) -> Iterator[str]:
             f"if it is gone for good, run: lbservice forget {row.address}"
         )
     if server.is_passive:
-        yield "passive: it answers that it is not to be used, as a replica does, which is no outage"
+        yield "passive: it answers that it is not to be used, as a replica does; this is not an outage"
     if server.setbacks.suspicion:
         yield f"suspect, so it goes behind the other good servers: {server.setbacks.suspicion}"
     if demotion := server.setbacks.demotion:
         left = countdown(demotion.until - now)
-        yield f"demoted for {demotion.kind}, behind the other good servers, for {left} more: {demotion.why}"
+        yield (
+            f"demoted ({demotion.kind}), so it goes behind the other good servers for another {left}: "
+            f"{demotion.why}"
+        )
     if rescued:
         yield f"races have lately rescued {plural(rescued, 'new connection')} from it"
 

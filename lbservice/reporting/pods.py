@@ -82,7 +82,11 @@ class PodCounts(Struct, frozen=True):
 
 def drain_coverage(pods: PodsSnapshot | None, is_kubernetes: bool) -> str | None:
     if pods is None:
-        return "A drain does not cover pods, which go through kube-proxy." if is_kubernetes else None
+        return (
+            "Pods are not protected on this node, so a drain does not move their connections."
+            if is_kubernetes
+            else None
+        )
     if pods.state is not PodsState.DIVERTING:
-        return f"A drain may not cover pods just now: {pods.summary}."
-    return "A drain covers this node's pods too."
+        return f"A drain may not move pods' connections just now: {pods.summary}."
+    return "A drain also moves the connections of this node's pods."

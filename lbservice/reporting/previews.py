@@ -66,16 +66,16 @@ def tell(rehearsal: Rehearsal, subjects: Sequence[Address] = (), why_idle: str =
     if why_idle:
         sentences = [f"Changes nothing: {why_idle}", f"New connections {_where(at_first)}"]
     else:
-        sentences = [f"Closes {closes}; new ones {_where(at_first)}"]
+        sentences = [f"Closes {closes}", f"New connections {_where(at_first)}"]
     if later != at_first:
         sentences.append(f"After the next checks they {_where(later)}")
     if detour := rehearsal.detour:
         unless = f", unless one has gone to {_names(later.addresses)} by then" if detour.only_if_idle else ""
-        sentences.append(f"From the first closing on they {_where(detour.to)}{unless}")
+        sentences.append(f"Once the first connection has been closed, new ones {_where(detour.to)}{unless}")
     if rehearsal.anyway:
-        sentences.append(f"With or without this, lbservice closes {_batches(rehearsal.anyway)}")
+        sentences.append(f"With or without this change, lbservice closes {_batches(rehearsal.anyway)}")
     if {*rehearsal.closings, *rehearsal.anyway} - {Reason.FAILURE}:
-        sentences.append(f"A connection is closed {LATE_IF_BUSY}")
+        sentences.append(f"A connection may be closed {LATE_IF_BUSY}")
     if rehearsal.spared:
         sentences.append(f"It spares {plural(rehearsal.spared, 'connection')} that would have been closed")
     for wait, count in rehearsal.waiting.items():
@@ -85,7 +85,7 @@ def tell(rehearsal: Rehearsal, subjects: Sequence[Address] = (), why_idle: str =
     caution = None
     if rehearsal.before.is_good and not later.is_good and later.addresses:
         which = f"the default, {later.addresses[0]}" if later.is_default else _names(later.addresses)
-        caution = f"This leaves no good server, so the pool will fall back to {which}."
+        caution = f"This leaves no good server, so new connections will go to {which}."
     summary = " ".join(f"{sentence}." for sentence in sentences)
     return Preview(
         rehearsal.closes, rehearsal.within, tuple(map(str, rehearsal.next.addresses)), summary, caution
@@ -97,7 +97,7 @@ def _future_of(address: Address, rehearsal: Rehearsal) -> str:
     if condition is Condition.UNLISTED and address in rehearsal.standbys:
         if address in rehearsal.later.addresses:
             return "is in use, for as long as no listed server is good"
-        return "stands by, for when no listed server is good"
+        return "is a standby, used only when no listed server is good"
     return _WILL_BE[condition]
 
 
@@ -107,13 +107,13 @@ def side_effects(events: Iterable[Event]) -> Iterator[str]:
     if any(event.kind is Kind.STEADY for event in events):
         yield "The stampede guard ends"
     if cleared := list(dict.fromkeys(e.server for e in events if e.kind is Kind.CLEARED and e.server)):
-        yield f"Any demotion or suspicion of {_names(cleared)} ends"
+        yield f"{_names(cleared)} will no longer be suspect or demoted"
 
 
 def _batches(batches: Mapping[Reason, Batch], untold: Collection[Reason] = ()) -> str:
     return ", and ".join(
         f"{plural(batch.connections, 'connection')} {_when(batch)}"
-        + f", for {reason}" * (reason not in untold)
+        + ("" if reason in untold else f", because of the {reason}")
         for reason, batch in batches.items()
     )
 
@@ -125,7 +125,9 @@ def _when(batch: Batch) -> str:
     if start == batch.last:
         return f"in {exact_span(start)}"
     is_paced = start > 0 and batch.first < batch.last
-    return f"within {countdown(batch.last)}" + f", and none in the first {exact_span(start)}" * is_paced
+    return f"within {countdown(batch.last)}" + (
+        f", and none in the first {exact_span(start)}" if is_paced else ""
+    )
 
 
 def _where(destination: Destination) -> str:

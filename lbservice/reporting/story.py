@@ -13,8 +13,8 @@ from lbservice.store.records import Record
 
 _VERBS: dict[str | None, str] = {
     Outcome.TIMEOUT: "did not answer",
-    Outcome.REFUSED: "stopped",
-    Outcome.SHUTDOWN: "began to shut down",
+    Outcome.REFUSED: "refused connections",
+    Outcome.SHUTDOWN: "announced its shutdown",
     Outcome.DECLINED: "became passive",
     Outcome.NO_SOURCE: "went out of this node's reach",
     Outcome.OWN_ADDRESS: "turned out to be this pool's own address",
@@ -24,7 +24,7 @@ _ENDINGS = {
     OutageEnding.REPLACED: "was replaced",
     OutageEnding.FORGOTTEN: "was forgotten",
     OutageEnding.REMOVED: "left the pool",
-    OutageEnding.INTERRUPTED: "was not back when the checks were interrupted",
+    OutageEnding.INTERRUPTED: "was still not back when lbservice stopped checking it",
 }
 # In the order of PodCounts.
 _OF_PODS = {
@@ -99,7 +99,7 @@ def _verb(record: Record) -> str:
     if record.kind == Kind.OUTAGE and record.state not in (State.STANDBY.name, State.FAILED.name):
         return f"failed on one of its addresses ({printable(record.detail, 120)})"
     if record.cause == Outcome.REFUSED and record.kind != Kind.CAUSE and is_first_sight(record):
-        return "was not listening"
+        return "was already refusing connections"
     return _VERBS.get(record.cause) or f"failed ({printable(record.detail, 120)})"
 
 
@@ -130,7 +130,11 @@ class _Story:
         if counts[Kind.LOST]:
             clients.append(f"{_were(counts[Kind.LOST], 'open connection')} lost")
         role = (
-            ", which was drained," if fall.drained else ", which was not listed," * (fall.expected is False)
+            ", which was drained,"
+            if fall.drained
+            else ", which was not listed,"
+            if fall.expected is False
+            else ""
         )
         course = f"{fall.server}{role} {self._failure(outage)}{self._ending(outage)}"
         return OutageSnapshot(
@@ -186,7 +190,7 @@ class _Story:
             *(outage.summary for outage in told if any(_cost(outage))),
             *_full_stops([*self._stall(), *self._other_costs()]),
             *(outage.summary for outage in told if not any(_cost(outage))),
-            f"{plural(len(untold), 'more outage')} touched {cost}.",
+            f"{plural(len(untold), 'more outage')} affected {cost}.",
         ]
 
     def _stall(self) -> Iterator[str]:
@@ -203,7 +207,8 @@ class _Story:
         in_order = sorted(incident.series.values(), key=lambda series: series.first.kind in OF_A_SERVER)
         yield from map(self._series, in_order[:_MOST_TOLD])
         if others := in_order[_MOST_TOLD:]:
-            yield f"Other servers cost {plural(sum(series.count for series in others), 'more connection')}"
+            count = sum(series.count for series in others)
+            yield f"Trouble on other servers affected {plural(count, 'more connection')}"
         yield from map(self._crash, incident.crashes)
         if incident.stopped_at:
             closed = plural(incident.stopped, "connection")
@@ -217,7 +222,7 @@ class _Story:
         has_closings = incident.moved_back or incident.stopped or incident.had_other_closings
         touched = has_closings or incident.series or incident.crashes or incident.cuts or incident.stalled
         if incident.is_watched and not touched and not any(o.counts.total() for o in incident.outages):
-            yield "No connection was closed, lost or refused" + " so far" * (incident.ended is None)
+            yield "No connection was closed, lost or refused" + (" so far" if incident.ended is None else "")
 
     def _cut_off(self) -> Iterator[str]:
         incident, first = self._incident, self._incident.first_cut

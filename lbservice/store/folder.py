@@ -75,7 +75,7 @@ class StateFolder:
             cause = describe_os_error(error) if isinstance(error, OSError) else error
             self._token_problem = (
                 f"nobody can log in with the admin token in {path}, since it is not usable: {cause}; "
-                "mend that, and send SIGHUP"
+                "correct that, and send SIGHUP"
             )
             return None
         return token

@@ -156,7 +156,7 @@ class Store:
         warnings = []
         if self._problem:
             unread = "" if self.is_loaded else ". Saved drains and lists apply once it can be read"
-            warnings.append(f"{self._problem}. Traffic is not affected, but changes cannot be kept{unread}")
+            warnings.append(f"{self._problem}. Traffic is not affected, but changes cannot be saved{unread}")
         if self._replaced:
             warnings.append(self._replaced)
         if self._dropped:

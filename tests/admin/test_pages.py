@@ -49,7 +49,7 @@ def test_forms_and_notices_say_what_happened(balance, make_server, hold, tmp_pat
     assert f"Nothing changed: {a} is not drained." in operator.send(f"{of_a}/undrain")
     assert f"Failed back to {a}, and closed 0 connections." in operator.send(f"{of_a}/failback")
     hold(service, 2)
-    assert "in 2 h 59 min;" in operator.send(f"{of_a}/drain", timeout="2h59m", preview=1)
+    assert "in 2 h 59 min." in operator.send(f"{of_a}/drain", timeout="2h59m", preview=1)
     assert f"Failing back to {b}: 2 connections will be closed over 1 h." in operator.send(
         f"{of_b}/failback", over="1h"
     )
@@ -71,7 +71,9 @@ def test_forms_and_notices_say_what_happened(balance, make_server, hold, tmp_pat
     assert service.server(b)["good"]
     service.post("/api/pools/api/default", {"address": default}, "PUT")
     service.wait_checks(default, 2)
-    assert f"will fall back to the default, {default}" in words(operator.get(f"/pools/api/{of_b}/drain"))
+    assert f"new connections will go to the default, {default}" in words(
+        operator.get(f"/pools/api/{of_b}/drain")
+    )
     default.stop()
     service.wait(lambda: f"The default, {default}, refuses connections." in words(operator.get("/")))
     assert f"Removed {b} from the list." in operator.send(f"{of_b}/remove", force="true")

@@ -54,7 +54,7 @@ def test_an_operator_drains_fails_back_and_finds_it_in_the_history(scene, hold, 
             page.get_by_label("Deadline").fill("5 s")
             page.get_by_label("Reason").press_sequentially("kernel upg")
             expect(page.locator("#effect")).to_contain_text(
-                re.compile(rf"Closes 1\d connections in 5 s; new ones go to {b}")
+                re.compile(rf"Closes 1\d connections in 5 s\. New connections go to {b}")
             )
             page.keyboard.type("rade")
             expect(page.get_by_label("Reason")).to_have_value("kernel upgrade")
@@ -67,7 +67,7 @@ def test_an_operator_drains_fails_back_and_finds_it_in_the_history(scene, hold, 
         assert "b" in traffic.results and not traffic.errors
         hold(service, 3)
         page.get_by_role("link", name=f"Fail back to {a}").click()
-        expect(page.locator("#effect")).to_contain_text("Closes 3 connections now; new ones go to")
+        expect(page.locator("#effect")).to_contain_text("Closes 3 connections now. New connections go to")
         page.get_by_role("button", name="Fail back").click()
         page.get_by_role("link", name=str(a), exact=True).click()
 
@@ -115,7 +115,7 @@ def test_the_pages_work_on_a_phone_without_javascript(scene, make_server, hold):
         page.get_by_role("link", name=f"Drain {a}", exact=True).click()
         page.get_by_label("Deadline").fill("0")
         page.get_by_role("button", name="Preview").click()
-        expect(page.locator("#effect")).to_contain_text("now; new ones are refused")
+        expect(page.locator("#effect")).to_contain_text("now. New connections are refused")
         page.get_by_label("Drain it anyway").check()
         page.get_by_role("button", name="Drain").click()
         page.get_by_role("link", name="Pools", exact=True).click()

@@ -83,7 +83,7 @@ def test_a_nodes_pages(balance, make_server, hold):
         first, last = (page.locator(".servers tbody").nth(place) for place in (0, 2))
         before = first.bounding_box()["y"]
         b.stop()
-        expect(page.locator(".incident")).to_contain_text(f"{b} stopped")
+        expect(page.locator(".incident")).to_contain_text(f"{b} refused connections")
         assert first.bounding_box()["y"] == before
         last.hover()
         before = last.bounding_box()["y"]

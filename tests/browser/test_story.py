@@ -40,7 +40,7 @@ def test_a_hang_a_stop_and_a_return_are_told_as_the_clients_saw_them(balance, ma
         expect(story).to_contain_text("1 new connection was rescued.")
         assert -1 < when("began") - hung < 2
         a.stop()
-        expect(story).to_contain_text(", then stopped at ")
+        expect(story).to_contain_text(", then refused connections at ")
         revived = time.time()
         a.revive()
         expect(story).to_contain_text("and was back at ")

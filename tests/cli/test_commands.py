@@ -101,7 +101,7 @@ def test_the_doctor_gives_each_problem_its_fix(make_server, pki, tmp_path):
     assert well.returncode == 0 and "0 problems, 0 warnings" in well.stdout
     assert all(
         step in well.stdout
-        for step in ("discovery", "name", "handshake", "HTTP 200", "expiry", "covers 127.0.0.1")
+        for step in ("discovery", "name", "handshake", "HTTP 200", "expiry", "valid for 127.0.0.1")
     )
 
 

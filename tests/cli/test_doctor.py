@@ -48,9 +48,9 @@ def test_a_kubeconfig_that_names_only_us_needs_a_saved_default(make_service, mak
     service = make_service({"kubeconfig": kubeconfig, "discovery": "none", "check": QUICK})
     write_kubeconfig(kubeconfig, service.listen, pki.ca)
     code, document = as_json("check-config", service)
-    assert code == 1 and "name a real one in pools.api.servers" in document["error"]
-    service.start().wait_log("is our own listener")
-    service.wait_warning("is our own listener")
+    assert code == 1 and "name a real server in pools.api.servers" in document["error"]
+    service.start().wait_log("is lbservice's own listener")
+    service.wait_warning("is lbservice's own listener")
 
     write_kubeconfig(kubeconfig, retired, pki.ca)
     service.wait(lambda: service.pool()["default"] == str(retired))

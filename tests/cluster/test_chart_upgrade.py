@@ -158,7 +158,7 @@ def test_each_pod_discovers_reports_and_serves_its_metrics(rollout):
         assert all(source["ok"] for source in pool["sources"]) and not pool["warnings"]
         with closing(Client(Address(node.address, 9181))) as client:
             assert "lbservice_pool_status" in client.ask("/metrics")
-    assert "the kubelet is not covered" in rollout.fleet.run("status").stdout
+    assert "the kubelet is not protected" in rollout.fleet.run("status").stdout
 
 
 def test_when_the_new_process_crashes_the_old_pod_serves_again(rollout):

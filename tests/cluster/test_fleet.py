@@ -151,7 +151,7 @@ def test_a_drain_stays_until_each_holder_has_lifted_theirs(fleet, servers):
         member.wait(lambda: (member.server(first)["drain"] or {}).get("reason") == "disk swap, do not lift")
         assert "for ana (disk swap, do not lift)" in run("ben", "undrain", "--holder=job", "--wait", code=1)
         assert fleet.old.server(first)["drain"] and fleet.old.pool()["warnings"] == []
-        assert "stays drained fleet-wide, for ana" in run("cy", "undrain")
+        assert "stays drained fleet-wide, held by ana" in run("cy", "undrain")
         assert [drain["holder"] for drain in fleet.status()["drains"]] == ["ana"]
         assert "lifts the drain held by ana" in run("cy", "undrain", "--all")
         member.wait_good(first)
@@ -168,7 +168,7 @@ def test_a_drain_stays_until_each_holder_has_lifted_theirs(fleet, servers):
 def test_a_dry_run_writes_nothing_and_is_refused_as_the_real_one_is(fleet, servers):
     before = fleet.call("GET", CONFIG_MAP)
     done = fleet.run("roll", "--exec=false", "--dry-run")
-    assert done.returncode == 0 and f"{servers[0]}, {servers[1]}, and then level" in done.stdout
+    assert done.returncode == 0 and f"{servers[0]}, {servers[1]}, and then spread the nodes" in done.stdout
     for words in (("drain", servers[0], "--wait"), ("undrain", servers[0]), ("failback",)):
         done = fleet.run(*words, "--dry-run")
         assert done.returncode == 0 and "Nothing was changed" in done.stdout, done.stderr
@@ -198,7 +198,7 @@ class TestNodesInTrouble:
         first, frozen = servers[0], fleet.members[1]
         client = connect(lonely)
         refused = fleet.run("drain", first)
-        assert refused.returncode == 1 and "no good server to lonely;" in refused.stderr
+        assert refused.returncode == 1 and "leave lonely with no good server;" in refused.stderr
         with lifted_afterwards(fleet, servers):
             frozen.process.send_signal(signal.SIGSTOP)
             try:
@@ -333,7 +333,7 @@ def test_an_operator_drains_from_the_fleet_page(fleet, servers, connect):
             page.get_by_label(f"Drain {second}", exact=True).click()
             expect(page.locator("#force")).to_contain_text("every API server")
             page.get_by_role("button", name="Drain", exact=True).click()
-            expect(page.locator("main > .note.bad")).to_contain_text("no good server to n0, n1, n2, n3")
+            expect(page.locator("main > .note.bad")).to_contain_text("would leave n0, n1, n2, n3")
             # A tick is dropped when its objections change, as they do when a node comes or goes.
             page.get_by_role("checkbox").check()
             fleet.add_node("late")

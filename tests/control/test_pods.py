@@ -99,7 +99,7 @@ def test_a_pod_that_a_policy_denies_is_denied(pairs, hook, denied):
     assert ours == alone == [[False, False]] * EVERY_PAIR
 
 
-def test_a_pod_whose_first_packets_were_dropped_is_covered(pairs):
+def test_a_pod_whose_first_packets_were_dropped_is_protected(pairs):
     def connects(node):
         pod = Pod(node, bridged=False)
         with ThreadPoolExecutor(1) as thread:
@@ -191,7 +191,7 @@ def test_pods_notice_nothing_of_what_becomes_of_lbservice(pairs, how):
     assert ours == alone == [[]] * EVERY_PAIR
 
 
-def test_pods_are_covered_after_the_ruleset_is_flushed(pairs):
+def test_pods_are_protected_after_the_ruleset_is_flushed(pairs):
     def survives(node):
         node.proxy.stop()
         node.nft("flush ruleset")
@@ -237,7 +237,7 @@ def test_kube_proxy_with_an_old_nft_goes_on_syncing_though_ours_is_new(pairs):
     wait_for(lambda: all(map(is_reachable, pairs.plain)), "both kube-proxies to sync")
 
 
-def test_pods_are_covered_though_another_program_has_written_newer_sets(pairs):
+def test_pods_are_protected_though_another_program_has_written_newer_sets(pairs):
     # This kube-proxy does not run nft, so it is not harmed itself.
     node = pairs.plugin_masquerades.ours
     node.run(

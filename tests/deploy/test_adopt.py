@@ -107,7 +107,7 @@ def test_a_real_default_stays_and_undo_keeps_new_credentials_and_other_clients(n
     assert tomllib.loads(node.settings.read_text())["pools"]["api"]["default"] == str(VIRTUAL)
     node.kubeconfig.write_text(node.kubeconfig.read_text().replace("default-auth", "renewed"))
     with socket.create_connection(("127.0.0.1", 7445)):
-        assert "keeps running for 1 connection" in node.adopt("--undo").stderr
+        assert "it still has 1 connection" in node.adopt("--undo").stderr
     assert node.cluster()["server"] == f"https://{VIRTUAL}" and "tls-server-name" not in node.cluster()
     assert "renewed" in node.kubeconfig.read_text() and node.settings.exists()
     assert node.adopt("--undo").returncode == 0 and not node.footprint[1] and not node.settings.exists()

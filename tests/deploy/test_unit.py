@@ -40,7 +40,7 @@ def test_a_file_that_the_unit_could_not_read_is_refused(check, tmp_path, pki):
         shutil.copy(pki.ca, folder)
     assert check(check={"ca": theirs / "ca.crt"})["valid"]
     os.chown(theirs, 65534, 65534)
-    assert "no power over other users' files" in check(check={"ca": theirs / "ca.crt"})["error"]
+    assert "may not override file permissions" in check(check={"ca": theirs / "ca.crt"})["error"]
     elsewhere = check("elsewhere.toml", check={"ca": theirs / "ca.crt"})
     assert elsewhere["valid"] and "could not read" in elsewhere["warnings"][0]
 

@@ -73,4 +73,4 @@ def test_a_target_that_fails_on_the_way_is_not_reported_as_done():
     outcomes = obey(world, over=10**9)
     world.run(1).set_mode(Mode.DEAD, home)
     world.run(15)
-    assert outcomes[0].step == "set aside" and "ceased to be good" in outcomes[0].detail
+    assert outcomes[0].step == "set aside" and "is no longer good" in outcomes[0].detail

@@ -62,7 +62,7 @@ def check_the_chart(node):
     assert plane.get("/api/v1/namespaces/default/pods/watcher")["status"]["phase"] == "Running"
     print(node.run("grep -h 'Took over' /var/log/pods/kube-system_lbservice-*/lbservice/0.log"))
     status = command(node.folder, "status", "--fleet", "--kubeconfig", plane.admin_config)
-    assert "the kubelet is not covered" in status.stdout, status.stdout + status.stderr
+    assert "the kubelet is not protected" in status.stdout, status.stdout + status.stderr
 
     plane.join_address.stop()
     node.machine.wait(f"curl -fks --max-time 20 https://{plane.join_address}/readyz")

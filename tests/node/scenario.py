@@ -213,7 +213,7 @@ def test_it_reboots_with_the_join_address_dead(node):
     assert "Traceback" not in node.run("journalctl -u lbservice --no-pager")
 
 
-def test_a_pod_is_covered(node):
+def test_a_pod_is_protected(node):
     node.import_images()
     check_a_pod(node)
 

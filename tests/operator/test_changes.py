@@ -30,14 +30,14 @@ def test_a_safe_drain_says_what_it_closes_and_nothing_more():
 
 
 def test_a_drain_that_would_strand_nodes_names_them():
-    assert objections(fleet_of(node("fine"), LONELY)).endswith("no good server to lonely")
+    assert objections(fleet_of(node("fine"), LONELY)).endswith("leave lonely with no good server")
     assert "lonely" in objections(fleet_of(node("fine"), unselected=(LONELY,)))
     assert not objections(fleet_of(node("fine"), replace(LONELY, ready=False)))
 
 
 def test_a_drain_that_the_nodes_have_not_reported_yet_counts_too():
     pair = node("pair", good(A), good(B))
-    assert "to pair" in objections(fleet_of(pair, drains=[DrainOrder(parse_address(B))]))
+    assert "leave pair with no" in objections(fleet_of(pair, drains=[DrainOrder(parse_address(B))]))
 
 
 def test_a_drain_may_be_repeated_unless_the_budget_has_been_spent_since():

@@ -43,7 +43,7 @@ def test_the_first_holder_has_the_key_of_earlier_releases_and_no_holder_takes_an
 def test_an_undrain_lifts_its_own_drain_and_says_who_else_holds_one(desk):
     for _ in range(2):
         given = desk.give(UndrainChange(SERVER, "job"))
-        assert given.order is None and given.review.effect == f"{A} stays drained, for ana (disk swap)."
+        assert given.order is None and given.review.effect == f"{A} stays drained, held by ana (disk swap)."
     assert holders(desk) == ["ana"] and desk.fleet().orders.undrain is None
     assert desk.give(UndrainChange(SERVER, "ana"), "ana").order == desk.fleet().orders.undrain
     assert desk.fleet().orders.undrain.by == "ana" and not holders(desk)

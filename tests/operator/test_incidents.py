@@ -63,7 +63,7 @@ def test_an_outage_is_said_to_go_on_only_while_a_node_still_sees_it():
     assert told(watching) == [
         [f"{A} did not answer while drained for every node from 00:01:40, and is not back."]
     ]
-    assert told(replace(watching, ready=False))[0][0].endswith("there is no word since.")
+    assert told(replace(watching, ready=False))[0][0].endswith("no node that saw it has reported since.")
 
 
 def test_a_node_with_no_report_is_not_taken_to_have_seen_nothing():

@@ -113,7 +113,7 @@ def test_the_fleet_counts_failbacks_crashes_and_stops_as_the_node_does():
     ]
     first, crash = told(member("n", own))
     assert [(f["closed"], f["lost"], f["stopped"]) for f in (first, crash)] == [(5, 5, 5), (0, 8, 0)]
-    assert "Other connections: 3 moved, 4 lost, 5 closed by a stop" in first["summary"] and first["at_least"]
+    assert "Other connections: 3 moved, 4 lost, 5 closed because" in first["summary"] and first["at_least"]
     assert crash["summary"] == "On n: Its story."
 
 

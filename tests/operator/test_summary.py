@@ -39,7 +39,7 @@ def test_old_reports_count_for_nothing_and_are_never_called_good():
     fleet = fleet_of(node("n"), node("stale", age=9999), node("asleep", ready=False))
     servers = summarize_servers(fleet)
     assert [(len(server.using), server.connections) for server in servers] == [(1, 1), (0, 0), (0, 0)]
-    assert summary.condition(fleet, servers).sentences == ["No word from stale."]
+    assert summary.condition(fleet, servers).sentences == ["Silent nodes: stale."]
     assert summary.condition(fleet_of(node("n"), Node("old")), []).status == "degraded"
     assert summary.condition(fleet_of(node("n"), Node("asleep", ready=False)), []).status == "ok"
     for blind in (fleet_of(Node("old")), fleet_of(unreadable="HTTP 403")):
@@ -99,7 +99,7 @@ def test_a_node_that_has_not_answered_is_not_among_those_for_which_a_server_is_g
     nodes = node("n", heard=1000), node("hung")
     for now, good_for in ((2, 2), (5, 1)):
         assert len(summarize_servers(fleet_of(*nodes, stamp=1000, now=now))[0].good) == good_for
-    assert condition_of(*nodes, stamp=1000, now=5).sentences == ["No word from hung."]
+    assert condition_of(*nodes, stamp=1000, now=5).sentences == ["Silent nodes: hung."]
 
 
 @pytest.mark.parametrize(
@@ -137,11 +137,14 @@ def test_what_one_node_claims_is_told_as_its_claim():
     assert (found.status, found.sentences) == ("degraded", ["wild says that it has no good server."])
     servers = summarize_servers(fleet_of(*nodes))
     assert [server.address for server in columns_of(servers)] == [A, B, C]
-    assert "is alone in knowing made-up:1 (failing)" in summary.outliers(fleet_of(*nodes), servers)[0].ways
+    assert (
+        "is the only node that knows made-up:1 (failing)"
+        in summary.outliers(fleet_of(*nodes), servers)[0].ways
+    )
 
 
-def test_pods_are_said_to_be_covered_only_where_a_node_steers_them():
+def test_pods_are_said_to_be_protected_only_where_a_node_steers_them():
     nodes = [node(f"n{n}", pods=state) for n, state in enumerate(("diverting", "idle", "paused", ""))]
-    told = summary.pods_coverage(fleet_of(*nodes, node("stale", pods="diverting", age=9999)))
-    assert told.startswith("Pods are covered on 1 of 5 nodes") and "On 1 more, nothing" in told
-    assert summary.pods_coverage(fleet_of(*nodes[2:])).startswith("Pods are not covered")
+    told = summary.pods_protection(fleet_of(*nodes, node("stale", pods="diverting", age=9999)))
+    assert told.startswith("Pods are protected on 1 of 5 nodes") and "On 1 more, nothing" in told
+    assert summary.pods_protection(fleet_of(*nodes[2:])).startswith("Pods are not protected")

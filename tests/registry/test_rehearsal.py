@@ -50,20 +50,24 @@ def test_a_good_server_takes_the_clients_off_the_default(change):
         told = preview(world, lambda registry, now: registry.undrain(A, now, "test"), A)
     else:
         told = preview(world, members([A, B], D), B)
-    assert told.closes == 6 and "for automatic failback" in told.summary and "becomes good" in told.summary
+    assert (
+        told.closes == 6
+        and "because of the automatic failback" in told.summary
+        and "becomes good" in told.summary
+    )
     assert world.time_until(lambda: not world.load(D)) <= told.within + 0.011
 
 
 def test_under_spread_it_names_only_the_preferred_servers():
     world, _ = busy(rules=Rules(Policy.SPREAD, prefer=((A, B),)))
     told = preview(world, drain(world, A, 3 * 3600))
-    late = "A connection is closed up to 5 s later if busy."
+    late = "A connection may be closed up to 5 s later if busy."
     assert (told.next, told.summary) == (
         (str(B),),
-        f"Closes 4 connections in 3 h; new ones go to {B}. {late}",
+        f"Closes 4 connections in 3 h. New connections go to {B}. {late}",
     )
     assert {client.server for client in world.add_clients(5)} == {B}
-    assert fate(world, A) == "closed within 3 h, for drain, or up to 5 s later if busy"
+    assert fate(world, A) == "closed within 3 h, because of the drain, or up to 5 s later if busy"
 
 
 def test_a_forced_drain_closes_what_failure_would_keep():
@@ -72,7 +76,7 @@ def test_a_forced_drain_closes_what_failure_would_keep():
     assert fate(world.run(5), A) == "kept, since no other server is known to work"
     told = preview(world, drain(world, A, 20))
     assert (told.closes, told.within, told.next) == (8, 20, ())
-    assert fate(world, A) == "closed within 20 s, for drain, or up to 5 s later if busy"
+    assert fate(world, A) == "closed within 20 s, because of the drain, or up to 5 s later if busy"
 
 
 @pytest.mark.parametrize(("seconds", "closes", "within"), [(300, 0, None), (10, 6, 10)])
@@ -81,7 +85,7 @@ def test_draining_a_removed_server_counts_only_what_it_brings_forward(seconds, c
     world.set_members({A, B, C} - {serving})
     told = preview(world, drain(world, serving, seconds))
     assert (told.closes, told.within) == (closes, within)
-    assert ("closes 6 connections in 60 s, for removal" in told.summary) == (not closes)
+    assert ("closes 6 connections in 60 s, because of the removal" in told.summary) == (not closes)
     assert world.time_until(lambda: not world.load(serving)) == pytest.approx(within or 60, abs=0.02)
 
 
@@ -108,7 +112,7 @@ def test_a_closing_that_it_only_puts_off_is_not_its_own():
 
 
 @pytest.mark.parametrize(
-    ("timeout", "over", "words"), [(1.5, 0, "within 2 s;"), (9, 4, "within 9 s, and none in the first 5 s;")]
+    ("timeout", "over", "words"), [(1.5, 0, "within 2 s."), (9, 4, "within 9 s, and none in the first 5 s.")]
 )
 def test_no_time_is_rounded_the_wrong_way(timeout, over, words):
     world, serving = busy()

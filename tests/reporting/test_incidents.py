@@ -94,7 +94,7 @@ def test_a_change_of_cause_a_relapse_and_a_return_on_another_day():
         back(DAY, "cp1"),
     )
     assert incident.summary == (
-        "cp1 did not answer at 12:00:00, then stopped at 12:00:05, failed 2 times in all, "
+        "cp1 did not answer at 12:00:00, then refused connections at 12:00:05, failed 2 times in all, "
         "and was back at 12:00:00 on 2026-03-02: 1 open connection was lost."
     )
 
@@ -102,7 +102,7 @@ def test_a_change_of_cause_a_relapse_and_a_return_on_another_day():
 def test_what_a_resting_check_finds_has_a_window():
     (stop,) = incidents(fell(17, "a", "refused", began=16, other_result=6), back(40, "a", other_result=29))
     assert stop.outages[0].summary == (
-        "a stopped between 12:00:06 and 12:00:16, and was back between 12:00:29 and 12:00:40."
+        "a refused connections between 12:00:06 and 12:00:16, and was back between 12:00:29 and 12:00:40."
     )
     (silence,) = incidents(fell(17, "a", began=16, other_result=6))
     assert silence.summary.startswith("a last worked at 12:00:06, did not answer at 12:00:16, and is not")
@@ -154,7 +154,7 @@ def test_a_drained_servers_outage_is_planned_and_is_not_news():
     for record in (*HANG, fell(60, "b", "refused", drained=True)):
         digest.add(record)
     planned, news = digest.incidents(NOON, 9)
-    assert planned.planned and planned.summary.startswith("Planned work. b, which was drained, stopped")
+    assert planned.planned and planned.summary.startswith("Planned work. b, which was drained, refused")
     assert digest.news(NOON) == news and not news.planned
     overdue = digest.incidents(NOON + 1000, 9)[0].summary
     assert overdue.startswith("A drained server has been down for more than 15 min. b, which was drained")
@@ -166,7 +166,7 @@ def test_a_server_that_stays_dead_does_not_swallow_later_trouble():
     dead, later, last = incidents(
         fell(0, "a", "refused", "UNCHECKED"), fell(900, "b"), back(910, "b"), fell(911, "b")
     )
-    assert dead.summary.startswith("a was not listening at 12:00:00") and dead.ended is None
+    assert dead.summary.startswith("a was already refusing connections at 12:00:00") and dead.ended is None
     assert (later.servers, later.ended, last.began) == (("b",), NOON + 910, NOON + 911)
 
 
@@ -188,7 +188,7 @@ def test_an_outage_goes_on_through_a_handover_and_a_restart():
     (incident,) = incidents(*restarted, back(66, "a"))
     assert "was back between 12:00:05 and 12:01:06" in incident.summary and incident.closed == 0
     (incident,) = from_an_earlier_release(*restarted)
-    assert incident.ended == NOON + 5 and "was not back" in incident.summary
+    assert incident.ended == NOON + 5 and "was still not back" in incident.summary
 
 
 @pytest.mark.parametrize(("worked", "count"), [(None, 1), (50, 2)])

@@ -14,13 +14,13 @@ def test_the_costliest_outages_come_first():
     (incident,) = incidents(*many_outages({11: 2, 13: 9}))
     first, second, *_, last = incident.summary.split(". ")
     assert first.startswith("cp13:1 ") and "9 connections" in first and second.startswith("cp11:1 ")
-    assert last == "4 more outages touched no connection."
+    assert last == "4 more outages affected no connection."
     assert [outage.server for outage in incident.outages] == [f"cp{n}:1" for n in range(14)]
 
 
 def test_what_the_untold_outages_cost_is_added_up():
     (incident,) = incidents(*many_outages({n: n + 1 for n in range(14)}))
-    assert incident.summary.endswith("4 more outages touched 10 connections.")
+    assert incident.summary.endswith("4 more outages affected 10 connections.")
 
 
 def test_costs_that_belong_to_no_outage_come_before_harmless_outages():

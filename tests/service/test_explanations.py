@@ -26,4 +26,4 @@ def test_a_stampede_and_its_hold_down_are_told_everywhere(balance, make_server, 
     assert 'lbservice_stampede_guard{name="api"} 1.0' in metrics
     assert f'lbservice_server_held_down{{name="api",server="{refuge}"}} 1.0' in metrics
     for shown in (service.command("status").stdout, service.request("GET", "/").text):
-        assert "The stampede guard spreads new connections" in shown and "hold-down, behind the" in shown
+        assert "The stampede guard spreads new connections" in shown and "(hold-down), so it goes" in shown

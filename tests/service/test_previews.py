@@ -176,7 +176,8 @@ def test_a_drain_foresees_that_a_restarted_server_ceases_to_be_preferred(one_arr
     (usual,) = (server for server in (B, C) if (str(server),) == pool.preview(Drain, A).next)
     restarted = C if usual == B else B
     assert (
-        f"new ones go to {restarted}. From the first closing on they go to {usual}, "
+        f"New connections go to {restarted}. Once the first connection has been closed, "
+        f"new ones go to {usual}, "
         f"unless one has gone to {restarted} by then."
     ) in pool.restart(restarted).preview(Drain, A).summary
     pool.do(Drain, A).world.add_clients(int(one_arrives))
@@ -184,7 +185,10 @@ def test_a_drain_foresees_that_a_restarted_server_ceases_to_be_preferred(one_arr
 
 
 def test_an_undrained_default_is_said_to_stand_by_or_to_be_in_use():
-    assert f"Then {D} stands by, for when" in SCENES["the default is drained"]().preview(Undrain, D).summary
+    assert (
+        f"Then {D} is a standby, used only when"
+        in SCENES["the default is drained"]().preview(Undrain, D).summary
+    )
     assert f"Then {D} is in use" in SCENES["all are drained"]().preview(Undrain, D).summary
 
 

@@ -91,7 +91,7 @@ def test_a_full_disk_refuses_changes_but_never_stops_the_proxy(balance, make_ser
     refused = service.act(a, "drain")
     assert refused.status == 503 and "nothing was changed" in refused.json["error"]
     assert service.server(a)["drain"] is None
-    service.wait_warning("changes cannot be kept")
+    service.wait_warning("changes cannot be saved")
     assert service.act(c, "undrain").status == 503 and service.server(c)["drain"] is None
     assert service.act(b, "failback").status == 200 and hold(service)[0].server == "b"
     assert service.history(b, "failback")
@@ -121,7 +121,7 @@ def test_a_read_only_store_is_still_obeyed(balance, make_server, hold):
     service.stop()
     mount = f'mount --bind -o ro {service.state} {service.state} && exec "$@"'
     service.start(runner=[needs.program("unshare"), "-m", "sh", "-c", mount, "sh", *service.process.args[:4]])
-    service.wait_warning("changes cannot be kept")
+    service.wait_warning("changes cannot be saved")
     assert {client.server for client in hold(service, 5)} == {"b"}
     assert service.act(b, "drain", force=True).status == 503
 
@@ -162,7 +162,7 @@ def test_a_store_that_is_locked_at_the_start_is_obeyed_once_it_is_free(balance, 
         assert service.request("GET", "/api/events", headers={"Last-Event-ID": "1"}).status == 503
         page = service.request("GET", "/pools/api")
         assert page.status == 200 and "The history cannot be read" in page.text
-        assert "show only this run" in page.text
+        assert "go back only to when lbservice started" in page.text
     service.wait_listed(a, c)
     assert service.server(a)["drain"]["reason"] == "kernel"
     assert {client.server for client in hold(service, 3)} == {"c"}

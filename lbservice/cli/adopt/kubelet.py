@@ -96,7 +96,7 @@ class Kubeconfig:
             raise BadInput(str(error), fix) from None
         except UnsupportedPlugin as error:
             fix = (
-                "adopt must prove a request with the kubelet's own credentials, and runs no plugin. "
+                "adopt must test a request with the kubelet's own credentials, and runs no plugin. "
                 "Use the chart, which has its own credentials, and list the kubelet's endpoint in steer"
             )
             raise BadInput(error.problem, fix) from None

@@ -78,7 +78,7 @@ class Plan:
 
         yield Step("Restart the kubelet", restart)
         arrival = partial(kubelet.wait_for_connection, server, self._limit)
-        yield Step(f"See its connection to {server}", arrival)
+        yield Step(f"Wait for it to connect to {server}", arrival)
 
     def _repointing(self, server: Address, content: Callable[[], bytes]) -> Iterator[Step]:
         path, old = self._kubeconfig.path, read_file(self._kubeconfig.path)
@@ -101,18 +101,20 @@ class Plan:
             yield from self._starting(listed, None)
             # If not, an earlier run was cut short, or the service was stopped.
             if not (service.was_running and kubelet.connections_to(old)):
-                yield Step(f"Prove a request through {old}", partial(self._prove, None))
+                yield Step(f"Test a request through {old}", partial(self._prove, None))
                 yield from self._restarting_kubelet(old)
             return
         self._check_node(listed)
         is_balancer = old not in listed and _is_this_host(old)
         yield from self._starting(listed, None if is_balancer or old in listed else old)
         proof = partial(self._prove, old if is_balancer else None)
-        yield Step(f"Prove a request through {service.listen}", proof)
+        yield Step(f"Test a request through {service.listen}", proof)
         yield _writing(f"Keep a copy as {self._backup}", self._backup, read_file(path), path)
         yield from self._repointing(service.listen, lambda: self._proved.text.encode())
         if is_balancer:
-            yield Step(f"Stop falling back on {old}, which is a balancer on this node", self._clear_default)
+            yield Step(
+                f"Stop using {old} as the default, since it is a balancer on this node", self._clear_default
+            )
 
     def _starting(self, listed: list[Address], default: Address | None) -> Iterator[Step]:
         service, settings = self._service, self._record.settings
@@ -215,7 +217,10 @@ class Plan:
             if not (clients := service.clients()):
                 break
         if clients:
-            note(f"lbservice keeps running for {plural(clients, 'connection')}. Move them, and undo again.")
+            note(
+                f"lbservice keeps running, since it still has {plural(clients, 'connection')}. "
+                "Move those clients, and run adopt --undo again."
+            )
             return
         systemctl("disable", "--now", *UNITS, limit=self._limit)
         if service.file.exists() and read_text(service.file) == self._record.settings:

@@ -49,5 +49,5 @@ def _take_back(step: Step) -> str | None:
         try:
             step.take_back()
         except Exception as error:
-            return f"NOT taken back: {step.title}: {_cause(error)}"
+            return f"NOT undone: {step.title}: {_cause(error)}"
     return None

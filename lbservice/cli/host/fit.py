@@ -88,8 +88,9 @@ def _file_problems(unit: Unit, files: list[Path]) -> Iterator[UserError]:
             )
         elif path in denied:
             yield BadInput(
-                f"{SERVICE} could not read {path}, since it has no power over other users' files",
-                "copy it to /etc/lbservice, or let root read it and enter its folders by their modes",
+                f"{SERVICE} could not read {path}, since the unit may not override file permissions",
+                "copy it to /etc/lbservice, "
+                "or set the modes of the file and its folders so that they give root access",
             )
 
 

@@ -24,7 +24,7 @@ from lbservice.operator.nodes import Fleet
 from lbservice.operator.progress import named
 from lbservice.operator.reader import FleetReader
 from lbservice.operator.servers import find_server, unavailable
-from lbservice.operator.summary import left_to_the_server, pods_coverage
+from lbservice.operator.summary import left_to_the_server, pods_protection
 from lbservice.terminal.exits import WaitedTooLong
 from lbservice.terminal.output import finish, note
 
@@ -37,10 +37,10 @@ def drain(arguments: Namespace) -> int:
             server, *timing, arguments.reason or "", holder, arguments.max_unavailable, arguments.force
         )
         left, given = change.time_left(reader.fleet()), _give(reader, change, arguments)
-        note(pods_coverage(given.before))
+        note(pods_protection(given.before))
         if arguments.dry_run:
             return _rehearsed(reader, given, arguments, f"drain {server}")
-        line = f"{server} is drained fleet-wide; closings end within {exact_span(left)}"
+        line = f"{server} is drained fleet-wide; its connections will be closed within {exact_span(left)}"
         if arguments.wait:
             lift = command_line(arguments, "undrain", str(server), f"--holder={change.holder}")
             it_stays = f"The drain stays. To lift it: {lift}"
@@ -78,7 +78,7 @@ def undrain(arguments: Namespace) -> int:
         change = UndrainChange(server, holder, by=arguments.holder or operator_name())
         given = _give(reader, change, arguments)
         if given.order is None:
-            line = f"{server} stays drained fleet-wide, for {holders(change.staying(given.before))}"
+            line = f"{server} stays drained fleet-wide, held by {holders(change.staying(given.before))}"
             note("To lift a drain that someone else holds, give --holder NAME or --all.")
             if arguments.wait:
                 raise Refused(f"{line}, so there is nothing to wait for ({reader.client})")

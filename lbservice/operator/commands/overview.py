@@ -57,9 +57,9 @@ def _show(fleet: Fleet, servers: list[ServerSummary]) -> None:
         say(f"  {freshness}.")
     if versions := summary.versions(fleet).most_common(10):
         say(f"  Versions: {', '.join(f'{version} on {count:,}' for version, count in versions)}")
-    say(f"  {summary.pods_coverage(fleet)}")
-    if uncovered := summary.uncovered_kubelets(fleet):
-        say(f"  {uncovered}")
+    say(f"  {summary.pods_protection(fleet)}")
+    if unprotected := summary.unprotected_kubelets(fleet):
+        say(f"  {unprotected}")
     _show_orders(fleet)
     for warning, count in summary.common_warnings(fleet).items():
         say(f"  warning, on {plural(count, 'node')}: {warning}")
@@ -80,6 +80,6 @@ def _row(server: ServerSummary) -> list[str]:
     if server.trouble:
         notes.append(server.trouble.removeprefix("is ") + (server.cause and f": {server.cause}"))
     elif not server.listing:
-        notes.append("no node lists it")
+        notes.append("not listed on any node")
     counts = len(server.using), len(server.failing), server.connections
     return [server.address, *(f"{count:,}" for count in counts), "; ".join(notes)]

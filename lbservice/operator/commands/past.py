@@ -65,13 +65,17 @@ def incidents(arguments: Namespace) -> int:
     answering = {node.name for node in progress_of(fleet).nodes(Standing.DONE)}
     if silent := [node for node in fleet.nodes if node.name not in answering]:
         note(
-            f"warning: this may lack what these saw, since they are silent or do not report: {names(silent)}"
+            "warning: the list may be incomplete, since these nodes are silent or do not report: "
+            f"{names(silent)}"
         )
     # An outage that every node has left out is not listed at all, so only this can tell of it.
     partial = [node for node in coverage.leaving_out(*_period(arguments)) if node.name in answering]
     complete_since = rfc3339(coverage.complete_since)
     if partial:
-        note(f"warning: before {complete_since[:19]}Z, this may lack what these saw: {names(partial)}")
+        note(
+            f"warning: before {complete_since[:19]}Z, the list may lack outages that these nodes saw: "
+            f"{names(partial)}"
+        )
     everything = fleet_incidents(fleet, coverage)
     found, older = _page(arguments, everything, lambda incident: (incident.began, incident.ended))
     if arguments.json:

@@ -29,7 +29,7 @@ from lbservice.operator.roll.results import Outcome, Result
 from lbservice.operator.roll.shell import TookTooLong, how_it_ended, run_command, why_it_fails
 from lbservice.operator.roll.soak import Finding, examine, nodes_complaints, wait_until_soaked
 from lbservice.operator.servers import pool_members, summarize_servers
-from lbservice.operator.summary import pods_coverage
+from lbservice.operator.summary import pods_protection
 from lbservice.terminal.output import finish, note
 
 T = TypeVar("T")
@@ -86,7 +86,8 @@ class RollRun:
             given = self._record.write(partial(self._enter, change), dry_run=True)
         warn_of(given)
         left = roll.servers[roll.done :]
-        steps = f"{', '.join(left)}, and then level the fleet" if left else "level the fleet"
+        last_step = "spread the nodes over the servers again"
+        steps = f"{', '.join(left)}, and then {last_step}" if left else last_step
         first = "The first step" if roll.step is not RollStep.UNDRAIN else f"Once {roll.server} has soaked"
         line = f"Would {'go on with' if self._is_resumed else 'begin'} a roll in {self._reader.client}: "
         line += f"{steps}. {first}: {given.review.effect} Nothing was changed."
@@ -95,7 +96,7 @@ class RollRun:
 
     def go(self) -> int:
         reader, done_before = self._reader, self._roll.done
-        note(pods_coverage(reader.fleet()))
+        note(pods_protection(reader.fleet()))
         if self._is_resumed:
             note(f"Going on with the roll that stopped, with {self._roll.tally}.")
         reader.follow()
@@ -225,7 +226,7 @@ class RollRun:
 
     def _level(self) -> None:
         given = self._give(self._levelling())
-        note(f"Levelling the fleet. {given.review.effect}")
+        note(f"Spreading the nodes over the servers again. {given.review.effect}")
         if given.before.reporting:
             self._wait(given)
 
@@ -301,14 +302,15 @@ class RollRun:
         note(f"The roll has stopped, with {roll.tally}.{self._standing()}")
         if roll.step is RollStep.UNDRAIN:
             note(
-                f"To go on, mend {roll.server} and run the same command again. That waits for it to be well."
+                f"To go on, repair {roll.server} and run the same command again. "
+                "The roll will wait for it to recover."
             )
         else:
             note("To go on, run the same command again.")
         note("To go on with another --exec, add --resume.")
         if via := self._another_way_in():
             note(f"From another machine, add --via {via} if the kubeconfig's server is down.")
-        note(f"To give up, and lift any drain of the roll's: {command_line(arguments, 'roll', '--abort')}")
+        note(f"To give up the roll and lift its drain: {command_line(arguments, 'roll', '--abort')}")
 
     def _make_safe(self, draft: Draft) -> None:
         """A server that the command has not touched goes back into use. One that it left unwell does not."""

@@ -84,7 +84,7 @@ def wait_for_nodes(reader: FleetReader, order: Order, arguments: Namespace) -> W
     }
     doubts = [(why, nodes) for why, nodes in left_out.items() if nodes]
     for why, nodes in doubts:
-        note(f"warning: not waited for, since they are {why}: {names(nodes)}")
+        note(f"warning: these nodes are not waited for, since they are {why}: {names(nodes)}")
     if isinstance(order, DrainOrder):
         late = [node for node in outlook.tolerated if node.report or node.bad_report]
         doubts = maybe_connected(fleet, order) + ([("tolerated", late)] if late else [])

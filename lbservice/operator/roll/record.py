@@ -53,7 +53,7 @@ def plan_roll(
     if (servers and set(servers) != set(roll.servers)) or holder not in (None, roll.holder):
         raise Refused(
             f"a roll of {' '.join(roll.servers)} is unfinished: {roll.story(fleet.now)}",
-            "go on with it by naming no server and no holder, or give it up with --abort",
+            "to go on with it, run roll with no server and no --holder; to give it up, use --abort",
         )
     return replace(_resumed(fleet, roll, command, resume), by=by)
 
