@@ -51,9 +51,14 @@ class Criterion(Enum):
 
     NOT_FAILING = Key(_ALL, _ALWAYS, lambda s: s.last_resort, "It is not a last resort.")
     GOOD = Key(_NOT_FAILING, _ALWAYS, lambda s: not s.good, "It is good.")
-    SLOW = Key(Group.FAILING, _ALWAYS, lambda s: not s.slow, "It is only slow.")
+    SLOW = Key(Group.FAILING, _ALWAYS, lambda s: not s.slow, "It answers its checks, though too slowly.")
     LISTED = Key(Group.FAILING, _ALWAYS, lambda s: s.state is not FAILED, "It is listed, and not a standby.")
-    STATE = Key(Group.UNPROVEN, _ALWAYS, lambda s: -s.state, "It is in the best state.")
+    STATE = Key(
+        Group.UNPROVEN,
+        _ALWAYS,
+        lambda s: -s.state,
+        "Its state is better: RECOVERING, then UNCHECKED, then STANDBY.",
+    )
     TRUSTED = Key(Group.GOOD, _ALWAYS, lambda s: s.suspect, "It is not suspect.")
     STEADY = Key(Group.GOOD, _ALWAYS, lambda s: s.setbacks.demotion is not None, "It is not demoted.")
     PINNED = Key(Group.GOOD, ~Mode.GUARD, lambda s: s.preference != PINNED, "A failback chose it.")
@@ -68,9 +73,9 @@ class Criterion(Enum):
         "It is not waiting for its turn after dropping a client.",
     )
     LOAD = Key(_NOT_FAILING, _SPREADING, lambda s: s.connections + s.dials, "It has the fewest connections.")
-    TURN = Key(_NOT_FAILING, _SPREADING, lambda s: s.last_turn, "It is its turn.")
+    TURN = Key(_NOT_FAILING, _SPREADING, lambda s: s.last_turn, "It has waited longest for a client.")
     RETRY = Key(Group.FAILING, _ALWAYS, lambda s: s.last_turn, "It was tried longest ago.")
-    HASH = Key(_ALL, _ALWAYS, lambda s: s.tiebreak, "A hash of its address and the node's name.")
+    HASH = Key(_ALL, _ALWAYS, lambda s: s.tiebreak, "It wins by a hash of its address and the node's name.")
 
 
 # Servers that only these tell apart share the new clients, since each client changes the answer.

@@ -53,9 +53,11 @@ class Pace:
         due = self._latest_began + rules.interval * self._intervals(now) * self._jitter
         if self._latest_began < (deciding_at := server.pool.checks_due.get(server, NEVER)) - ROUNDING:
             due = min(due, deciding_at)
-        recheck = server.evidence.recheck
-        if recheck and not server.failing and self._latest_fresh_began < recheck.requested_at:
-            return min(due, max(recheck.requested_at, self._latest_fresh_began + rules.recheck_every))
+        if (recheck := server.evidence.recheck) and not server.failing:
+            # A slow server's connection is kept, so it can become good with the request still unanswered.
+            wanted_since = max(recheck.requested_at, self._latest_began if server.good else NEVER)
+            if self._latest_fresh_began < wanted_since:
+                return min(due, max(wanted_since, self._latest_fresh_began + rules.recheck_every))
         return due
 
     def _second_opinion_at(self, under_way: Sequence[UnderWay]) -> float:

@@ -273,3 +273,15 @@ def test_a_connection_that_is_found_on_a_server_out_of_use_is_closed_with_the_ot
     serial = registry.connection_found(serving, world.run(1).clock.now)
     (order,) = registry.advance(world.clock.now + 4.1, world.factory.last_byte)
     assert (order.reason, order.count, serial in order.serials) == (reason, 3, True)
+
+
+@every_phase
+def test_a_slow_server_that_once_refused_a_client_gets_the_default_s_clients_as_soon_as_it_is_good(seed):
+    world, _ = busy(0, seed, listed=[A], default=D, rules=Rules(rise=1, fall=1))
+    world.set_mode(Mode.DEAD, A)
+    world.add_clients()
+    world.run(2).set_mode(Mode.SLOW_CHECKS, A)
+    assert world.run(8).load(D) == 1
+    world.set_mode(Mode.UP, A)
+    world.time_until(lambda: world.registry.good)
+    assert not world.run(0.1).load(D)
