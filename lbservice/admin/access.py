@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from lbservice.admin.server import Request
 from lbservice.base.address import is_loopback, parse_address
+from lbservice.base.bounded import put_newest
 from lbservice.base.clock import Clock
 from lbservice.base.errors import BadInput, UserError
 from lbservice.base.text import printable
@@ -53,10 +54,8 @@ class Tickets(Generic[T]):
         self._issued: dict[bytes, tuple[float, T]] = {}
 
     def issue(self, value: T) -> str:
-        if len(self._issued) >= _MOST_TICKETS:
-            del self._issued[next(iter(self._issued))]
         secret = secrets.token_urlsafe(32)
-        self._issued[_digest(secret)] = (self._clock.seconds() + self._life, value)
+        put_newest(self._issued, _digest(secret), (self._clock.seconds() + self._life, value), _MOST_TICKETS)
         return secret
 
     def find(self, secret: str) -> T | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
+from lbservice.base.bounded import put_newest
 from lbservice.base.clock import Clock, within
 from lbservice.base.outcome import Cause, Fault, Outcome
 from lbservice.base.text import describe_os_error
@@ -107,9 +108,8 @@ class Resolver:
         return f"the lookup of {host} gets no answer" if is_hung else None
 
     def _entry(self, host: str) -> _Entry:
-        entry = self._entries[host] = self._entries.pop(host, _Entry())
-        if len(self._entries) > _MOST_NAMES:
-            del self._entries[next(iter(self._entries))]
+        entry = self._entries.get(host, _Entry())
+        put_newest(self._entries, host, entry, _MOST_NAMES)
         return entry
 
     async def _answer(self, entry: _Entry) -> None:

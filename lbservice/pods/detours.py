@@ -8,6 +8,8 @@ a detour is short at first, and doubles each time that steering fails again.
 import math
 from dataclasses import dataclass
 
+from lbservice.base.bounded import put_newest
+
 _SHORTEST, _LONGEST = 2.0, 300.0
 # A client whose detour has grown this long is named in a warning.
 _LASTING = 16.0
@@ -31,13 +33,11 @@ class Detours:
         self._all_until = -math.inf
 
     def steering_failed(self, client: str, now: float) -> None:
-        detour = self._by_client.pop(client, None) or _Detour(_SHORTEST / 2, now)
+        detour = self._by_client.get(client) or _Detour(_SHORTEST / 2, now)
         if now >= detour.until:
             detour.length = min(2 * detour.length, _LONGEST)
             detour.until = now + detour.length
-        self._by_client[client] = detour
-        if len(self._by_client) > _MOST_CLIENTS:
-            del self._by_client[next(iter(self._by_client))]
+        put_newest(self._by_client, client, detour, _MOST_CLIENTS)
 
     def steering_worked(self, client: str) -> None:
         self._by_client.pop(client, None)

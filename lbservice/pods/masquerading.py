@@ -7,6 +7,7 @@ that kube-proxy has made. Until it has made one for a source, that source's conn
 from ipaddress import ip_network
 from typing import NamedTuple
 
+from lbservice.base.bounded import put_newest
 from lbservice.pods.kernel.conntrack import Entry
 from lbservice.pods.kernel.firewall import is_of_this_node
 from lbservice.pods.kernel.rules import Source
@@ -37,10 +38,8 @@ class Masquerading:
         if not _can_teach(flow):
             return False
         source = source_of(flow.key.client.host)
-        earlier = self._lessons.pop(source, None)
-        self._lessons[source] = _Lesson(flow.is_masqueraded, now)
-        if len(self._lessons) > _MOST_SOURCES:
-            del self._lessons[next(iter(self._lessons))]
+        earlier = self._lessons.get(source)
+        put_newest(self._lessons, source, _Lesson(flow.is_masqueraded, now), _MOST_SOURCES)
         return earlier is not None and earlier.is_masqueraded != flow.is_masqueraded
 
     def learn_from_old_flow(self, flow: Entry, now: float) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from lbservice.base.address import Address
+from lbservice.base.bounded import put_newest
 from lbservice.pods.detours import Detours
 from lbservice.pods.kernel.conntrack import FlowKey, Stage
 from lbservice.pods.kernel.firewall import Sighting
@@ -123,9 +124,7 @@ class Newcomers:
         self._detours.steering_failed(sighting.key.client.host, now)
         if sighting.entry is None:
             return _Step.DONE
-        self._retried[sighting.key] = None
-        if len(self._retried) > _MOST_WATCHED:
-            del self._retried[next(iter(self._retried))]
+        put_newest(self._retried, sighting.key, None, _MOST_WATCHED)
         return _Step.START_AFRESH
 
     def _ask_for_checks(self, newcomer: _Newcomer, servers: Sequence[Address], why: str, now: float) -> None:

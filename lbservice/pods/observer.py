@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from ipaddress import ip_address
 
 from lbservice.base.address import Address
+from lbservice.base.bounded import put_newest
 from lbservice.base.clock import Clock
 from lbservice.config.values import IpNetwork
 from lbservice.pods.detours import Detours
@@ -90,11 +91,10 @@ class Observer:
             self.detours.end_all(now)
 
     def _note_stage(self, entry: Entry) -> None:
-        self._ended_lately.pop(entry.key, None)
         if entry.stage is Stage.OVER:
-            self._ended_lately[entry.key] = None
-            if len(self._ended_lately) > _MOST_REMEMBERED:
-                del self._ended_lately[next(iter(self._ended_lately))]
+            put_newest(self._ended_lately, entry.key, None, _MOST_REMEMBERED)
+        else:
+            self._ended_lately.pop(entry.key, None)
 
     def _server_at(self, dialled: Address) -> Address | None:
         server = self._servers.get(dialled)

@@ -6,6 +6,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from lbservice.base.bounded import put_newest
 from lbservice.base.endings import WHILE_STALLED, ConnectionEnding
 from lbservice.base.outcome import Outcome
 from lbservice.base.whereabouts import Whereabouts
@@ -131,9 +132,7 @@ class IncidentTracker:
             self._remember(Outage([record], ending=OutageEnding.BACK, ended=record.time))
 
     def _remember(self, outage: Outage) -> None:
-        self._outages[outage.fall.server] = outage
-        if len(self._outages) > _MOST_SERVERS:
-            del self._outages[next(iter(self._outages))]
+        put_newest(self._outages, outage.fall.server, outage, _MOST_SERVERS)
 
     def _end_of_drill(self, outage: Outage) -> float | None:
         if (drill := self._drill) and drill.server == outage.fall.server:

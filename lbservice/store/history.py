@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from lbservice.base.bounded import put_newest
 from lbservice.base.clock import WallClock
 from lbservice.registry import Event, Kind
 from lbservice.store.query import Query
@@ -84,9 +85,7 @@ class History:
             **facts,
         )
         if began is not None and event.kind in _COMES_IN_STEPS:
-            self._steps[series] = _Step(began, event.at, record)
-            if len(self._steps) > _MOST_PACED:
-                del self._steps[next(iter(self._steps))]
+            put_newest(self._steps, series, _Step(began, event.at, record), _MOST_PACED)
 
     def _place_in_series(self, series: _Series, event: Event) -> tuple[float | None, Record | None]:
         """When the event began, and the step before it, if it continues a series that is shown as one row."""
