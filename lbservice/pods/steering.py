@@ -1,7 +1,8 @@
-"""One pool's steering: it starts and stops the parts, works out the rules, and says how things stand."""
+"""One pool's steering: it starts and stops the parts, and works out the rules."""
 
 import socket
-from contextlib import suppress
+from collections.abc import Hashable
+from contextlib import closing, suppress
 from typing import Protocol
 
 from twisted.internet.defer import Deferred, succeed
@@ -16,21 +17,21 @@ from lbservice.net.dial import Dialer
 from lbservice.net.resolver import Resolver
 from lbservice.net.sockets import family_of
 from lbservice.pods import wording
-from lbservice.pods.destinations import Destination, Destinations
+from lbservice.pods.destinations import Destinations
 from lbservice.pods.keeper import Keeper
 from lbservice.pods.kernel.firewall import Firewall, TableInUse, explain
 from lbservice.pods.kernel.rules import Layout
 from lbservice.pods.observer import Observer
+from lbservice.pods.status import SteeringStatus
 from lbservice.proxy.endings import Endings
 from lbservice.registry import Registry, Status
-from lbservice.reporting.pods import ClientSnapshot, EndpointSnapshot, PodsSnapshot, PodsState
 from lbservice.store.store import Store
 
 _RETRY_AFTER = 5.0
 # In a handover, the process before owns the table until it has exited. That is worth no warning.
 _RETRY_WHILE_IN_USE, _WAIT_FOR_OWNER = 0.1, 2.0
-_MOST_BUSIEST = 10
 # In the store: whether a table of ours may be in the kernel. It is removed even if `pods` is then turned off.
+# Release 0.3.0 kept the Service's address under this key. With the same key, its table is removed too.
 _HAS_TABLE = "pods service"
 
 
@@ -67,7 +68,7 @@ class Steering:
         self._keeping: Deferred[None] = succeed(None)
         self._keeper: Keeper | None = None
         self._kernel_obstacle: UserError | None = None
-        self._warned: list[str] = []
+        self._warned_of: set[Hashable] = set()
         # After ``stop``, it fires when the table is gone.
         self.stopped: Deferred[None] = succeed(None)
 
@@ -179,12 +180,8 @@ class Steering:
 
     async def _remove_table(self) -> None:
         def remove() -> None:
-            with suppress(OSError, Unavailable):
-                firewall = Firewall(())
-                try:
-                    firewall.remove()
-                finally:
-                    firewall.close()
+            with suppress(OSError, Unavailable), closing(Firewall(())) as firewall:
+                firewall.remove()
 
         await sleep(self._clock, 0)
         await self._thread.run(remove)
@@ -195,68 +192,21 @@ class Steering:
     def _obstacle_in_settings(self) -> UserError | None:
         return wording.NEEDS_PROXY_HEADER if self._settings and self._settings.proxy_protocol else None
 
-    def _obstacle(self, destination: Destination) -> UserError | None:
-        """What an operator must mend before that destination can be steered."""
-        is_loaded = self._keeper is not None and self._keeper.layout is not None
-        obstacle = self._obstacle_in_settings or (None if is_loaded else self._kernel_obstacle)
-        obstacle = obstacle or self._destinations.obstacle_for(destination)
-        if obstacle or destination.endpoint:
-            return obstacle
-        if self._observer.detours.is_for_everyone(self._clock.seconds()):
-            return wording.STEERING_FAILS
-        foreign = self._observer.foreign_server
-        return wording.foreign_server(foreign) if foreign and not self._layout().masquerades else None
-
-    def _pause(self, destination: Destination) -> str | None:
-        """Why no new flow is steered just now, if that is so."""
-        layout = self._keeper.layout if self._keeper else None
-        if layout and any(layout.routes.get(address) for address in destination.addresses):
-            return None
-        return "it is starting" if self._registry.good else "no server is good"
-
-    @property
-    def warnings(self) -> list[str]:
-        obstacles = ((each.endpoint, self._obstacle(each)) for each in self._destinations.all)
-        found = [wording.cannot_steer(endpoint, obstacle) for endpoint, obstacle in obstacles if obstacle]
-        if self._settings and (detoured := self._observer.detours.lasting(self._clock.seconds())):
-            found.append(wording.detoured(detoured))
-        return found
-
-    def _log_new_warnings(self) -> None:
-        warnings = self.warnings
-        # The advice tells the kind of trouble. The words before it may name another server at each try.
-        advice = [warning.rpartition("; ")[2] for warning in warnings]
-        for warning, kind in zip(warnings, advice, strict=True):
-            if kind not in self._warned:
-                self._log.warning(warning)
-        self._warned = advice
-
-    def snapshot(self) -> PodsSnapshot | None:
-        service = next((each for each in self._destinations.all if each.endpoint is None), None)
-        if service is None:
-            return None
-        address, obstacle = self._observer.service, self._obstacle(service)
-        clients = self.flows.clients_of(service.addresses)
-        pause = obstacle.problem if obstacle else self._pause(service)
-        if pause:
-            state = PodsState.OFF if obstacle else PodsState.PAUSED
-        else:
-            state = PodsState.DIVERTING if self._observer.has_met_a_pod else PodsState.IDLE
-        return PodsSnapshot(
-            state=state,
-            summary=wording.pods_summary(state, address, pause, clients),
-            service=str(address) if address else None,
-            connections=clients.total(),
-            accepted=self.flows.accepted,
-            busiest=tuple(ClientSnapshot(*client) for client in clients.most_common(_MOST_BUSIEST)),
+    def status(self) -> SteeringStatus:
+        loaded = self._keeper.layout if self._keeper else None
+        return SteeringStatus(
+            now=self._clock.seconds(),
+            destinations=self._destinations,
+            observer=self._observer,
+            has_good_server=bool(self._registry.good),
+            loaded_layout=loaded,
+            wanted_layout=self._layout,
+            common_obstacle=self._obstacle_in_settings or (None if loaded else self._kernel_obstacle),
         )
 
-    def endpoints(self) -> tuple[EndpointSnapshot, ...]:
-        return tuple(self._endpoint(each) for each in self._destinations.all if each.endpoint)
-
-    def _endpoint(self, destination: Destination) -> EndpointSnapshot:
-        obstacle = self._obstacle(destination)
-        pause = obstacle.problem if obstacle else self._pause(destination)
-        connections = self.flows.clients_of(destination.addresses).total()
-        summary = wording.endpoint_summary(pause, connections)
-        return EndpointSnapshot(str(destination.endpoint), pause is None, summary, connections)
+    def _log_new_warnings(self) -> None:
+        warnings = self.status().warnings()
+        for trouble, warning in warnings.items():
+            if trouble not in self._warned_of:
+                self._log.warning(warning)
+        self._warned_of = set(warnings)

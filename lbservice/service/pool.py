@@ -264,8 +264,9 @@ class Pool:
         self.registry.restore_drains(local, fleet_drains, now)
 
     def _setup(self) -> PoolSetup:
+        steering = self.steering.status()
         warnings = [*self.credentials.warnings, self.credential_watch.problem, self._rules.problem]
-        warnings += [self._discovery.problem, self._discovery.bypass, *self.steering.warnings]
+        warnings += [self._discovery.problem, self._discovery.bypass, *steering.warnings().values()]
         warnings += [*self._connector.paths.warnings, self._known.warning]
         warnings += [warning for source in self.sources for warning in source.warnings]
         credentials = self.credentials
@@ -280,10 +281,10 @@ class Pool:
             self.listening,
             sources,
             warnings,
-            self.steering.snapshot,
+            steering.snapshot,
             self.steering.flows.count_on,
             self._fleet.roll_state,
-            self.steering.endpoints(),
+            steering.endpoints(),
         )
 
     def _changed(self, part: str, inputs: object) -> bool:

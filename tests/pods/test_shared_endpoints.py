@@ -87,6 +87,16 @@ def test_what_cannot_be_steered_is_explained(node, settings, warning):
     assert node.reaches() is node.balancer and not node.lbservice.pool()["steer"][0]["is_steered"]
 
 
+def test_each_endpoint_is_warned_of_once_though_another_needs_the_same_remedy(node):
+    endpoints = node.settings["steer"] = ["127.0.0.1:6443"]
+    service = node.lbservice.start()
+    service.wait_log(f"{endpoints[0]} is not steered")
+    endpoints.append("127.0.0.2:6443")
+    assert service.reload().status == 200
+    service.wait_log(f"{endpoints[1]} is not steered")
+    assert [service.log.count(f"{endpoint} is not steered") for endpoint in endpoints] == [1, 1]
+
+
 def test_doctor_checks_the_certificate(node):
     node.settings["steer"].append(Address("10.99.0.101", 6443))
     findings = json.loads(start(node).command("doctor", "--json").stdout)["reports"][0]["findings"]
