@@ -119,6 +119,15 @@ def test_a_dry_run_and_every_refusal_drop_nothing(node):
     assert not service.pool()["last_incident"]
 
 
+def test_it_is_refused_if_the_service_has_a_proxy_from_its_own_environment(node):
+    node.settings |= {"proxy": "environment", "pods": False}
+    # The servers are exempt, so that they are good although no proxy runs.
+    exempt = ",".join(server.address.host for server in node.servers)
+    service = node.lbservice.start(env={"HTTPS_PROXY": "http://127.0.0.1:1", "NO_PROXY": exempt})
+    done = service.wait_good(*node.servers).command("drill", "--dry-run")
+    assert done.returncode == 1 and "this pool has a proxy" in done.stderr
+
+
 def test_under_spread_it_finds_the_named_server(node):
     node.settings |= {"pods": False, "policy": "spread", "prefer": None}
     service = node.lbservice.start().wait_good(*node.servers)

@@ -24,17 +24,18 @@ def make_plan(pool: Any, settings: Any, wanted: str | None) -> Plan:
     """``pool`` and ``settings`` are the API's documents. With no server wanted, it takes the one in use."""
     servers = {server["address"]: server for server in pool["servers"]}
     name = wanted or pool["next"]["address"]
+    if not name:
+        raise Refused("no server is good, so there is nothing to fail over from")
     server = servers.get(name)
     if not (server and server["good"]):
-        raise Refused(
-            f"{name or 'no server'} is {'not ' if name else ''}good, so there is nothing to fail over from"
-        )
+        raise Refused(f"{name} is not good, so there is nothing to fail over from")
     if not any(other["good"] and not other["suspect"] for other in servers.values() if other is not server):
         raise Refused(f"no server but {name} is good, so a drill would cut this node off")
     if not server["takes_new"]:
         raise Refused(f"{name} takes no new connections", f"first run: lbservice failback {name}")
+    # A proxy that the service has taken from its environment is in these settings too.
     if settings["proxy"] or settings["uses_proxy_url"]:
-        raise Refused("this pool dials through a proxy, so its packets do not show which server they are for")
+        raise Refused("this pool has a proxy, and packets to a proxy do not show which server they are for")
     listed = parse_address(name)
     hosts = [listed.host] if as_ip(listed.host) else [each["ip"] for each in server["addresses"]]
     ports = {listed.port, settings["check"]["port"] or listed.port}
