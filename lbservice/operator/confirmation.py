@@ -45,17 +45,17 @@ class Confirmation:
             obstacles.append(f"the reports may be out of date: {fleet.outdated}")
         unheard = rest.nodes(Standing.NOT_REPORTING)
         is_blind = bool(unheard) or not fleet.reporting
-        who = f"{names(unheard, 3)}, with no report" if unheard else "any node that does not report"
+        who = f"{names(unheard, 3)} (no report)" if unheard else "any node that does not report"
         if isinstance(order, DrainOrder):
             if is_blind and waited < (order.timeout or 0) + _TO_HEAR:
-                obstacles.append(f"waiting out the deadline, for {who}")
+                obstacles.append(f"waiting until the deadline, since {who} cannot confirm the drain")
         elif isinstance(order, UndrainOrder):
             if obstacles or (obstacles := self._why_not_good(order, fleet)):
                 self._good_since = None
             elif is_blind:
                 self._good_since = waited if self._good_since is None else self._good_since
                 if waited < self._good_since + _TO_REDISCOVER:
-                    obstacles.append(f"allowing time to find {order.server} good, for {who}")
+                    obstacles.append(f"allowing time for {who} to find {order.server} good")
         elif not obstacles and not fleet.reporting:
             return Outlook(progress, [f"cannot confirm it: {fleet.unreadable or 'no node reports'}"], True)
         if not obstacles and fleet.unreadable and fleet.orders.expects_reports:

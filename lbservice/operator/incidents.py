@@ -16,7 +16,7 @@ from lbservice.operator.servers import who
 _CAUSES = {
     "timeout": "did not answer",
     "refused": "refused connections",
-    "shutdown": "announced its shutdown",
+    "shutdown": "shut down",
 }
 # The counts that an outage has, by their names in JSON, with the words for them.
 _OF_AN_OUTAGE = {"closed": "moved", "rescued": "rescued", "lost": "lost"}
@@ -117,10 +117,11 @@ class FleetOutage:
                 f"from {_clock(self.began)}, "
                 f"and {'is not back' if is_watched else 'no node that saw it has reported since'}"
             )
-        what = _CAUSES.get(self.commonest("cause"), "failed") + (" while drained" if self.planned else "")
+        what = _CAUSES.get(self.commonest("cause"), "failed")
+        server = f"{self.server}, which was drained," if self.planned else self.server
         counts = [f"{self.total(key):,} {word}" for key, word in _OF_AN_OUTAGE.items() if self.total(key)]
         totals = f" Connections: {', '.join(counts)}." if counts else ""
-        return f"{self.server} {what} for {_whom(self.nodes, self.coverage, self.unheard)} {when}.{totals}"
+        return f"{server} {what} for {_whom(self.nodes, self.coverage, self.unheard)} {when}.{totals}"
 
 
 @dataclass

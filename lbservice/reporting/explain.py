@@ -71,7 +71,7 @@ WAITS = {
     Wait.FINISHING: "closed {when}, since it may be finishing its requests until then",
     Wait.SLOW: "closed {when}, since it is slow",
     Wait.SENDING: "closed {when}, or sooner if they fall silent",
-    Wait.SHARES: "closed a few at a time while it fails, since the stampede guard is on",
+    Wait.SHARES: "closed in batches while it fails, since the stampede guard is on",
     Wait.NO_REFUGE: "kept, since no other server is known to work",
     Wait.COMMON_STALL: "kept for a few seconds, since the other servers may be in the same trouble",
     Wait.NO_GOOD_SERVER: "kept at least until a listed server is good",

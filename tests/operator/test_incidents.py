@@ -61,7 +61,7 @@ def test_what_one_node_claims_is_its_own_and_swallows_nothing():
 def test_an_outage_is_said_to_go_on_only_while_a_node_still_sees_it():
     watching = witness("n", NOW, [seen(100, None, planned=True)])
     assert told(watching) == [
-        [f"{A} did not answer while drained for every node from 00:01:40, and is not back."]
+        [f"{A}, which was drained, did not answer for every node from 00:01:40, and is not back."]
     ]
     assert told(replace(watching, ready=False))[0][0].endswith("no node that saw it has reported since.")
 

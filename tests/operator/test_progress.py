@@ -66,7 +66,7 @@ def obstacles(order, *nodes, waited=0, **fields):
 def test_a_drain_is_confirmed_early_only_when_every_ready_node_reports():
     assert not obstacles(DRAIN, LET_GO, node("asleep", ready=False))
     for nodes in ([LET_GO, Node("old")], [], [node("asleep", ready=False)]):
-        assert "waiting out the deadline" in obstacles(DRAIN, *nodes, waited=61)
+        assert "waiting until the deadline" in obstacles(DRAIN, *nodes, waited=61)
         assert not obstacles(DRAIN, *nodes, waited=62)
 
 
