@@ -80,7 +80,7 @@ class AuditedWorld(World):
         self._interrupted_at = self._list_changed_at = float("-inf")
         # What the history has said: whether the guard is on, and when each name last became suspect.
         self._is_guarded, self._suspected_at = False, {}
-        self.ips, self.awaited = [], {}
+        self.ips, self.awaited, self._rise_replaced_at = [], {}, {}
         super().__init__(*args, **kwargs)
         self._audit_again()
 
@@ -148,6 +148,11 @@ class AuditedWorld(World):
             return [address for name in names for address in (name == E and resolved) or [name]]
 
         self.listed, self.known = dialled(listed), set(dialled([*listed, *kept, default])) - {None}
+
+    def set_rules(self, rules):
+        self.disturb()
+        self._rise_replaced_at[self.registry.rules.rise] = self.time
+        self.registry.set_rules(rules, self.clock.now)
 
     def replan(self, *args):
         self._interrupted_at = self.time
@@ -297,9 +302,12 @@ class AuditedWorld(World):
         calm_for = self.time - max(self._list_changed_at + rules.drain_timeout, self._interrupted_at)
         for other in self.working_for(rules.rise * LONGEST_INTERVAL + lateness):
             has_plainly_returned = self.mode(other) is Mode.UP and self._before[other][0] in PLAINLY_DOWN
-            limit = (
-                rules.rise * LONGEST_INTERVAL if has_plainly_returned else LEAVES_FALLBACK_WITHIN
-            ) + lateness
+            # A reload that lowers ``rise`` cannot make up for the time before it.
+            replaced = [
+                rise for rise, until in self._rise_replaced_at.items() if until >= self._changed_at[other]
+            ]
+            to_rise = max([rules.rise, *replaced]) * LONGEST_INTERVAL
+            limit = (to_rise if has_plainly_returned else LEAVES_FALLBACK_WITHIN) + lateness
             trusted_for = self.time - self._suspected_at.get(other.named, float("-inf")) - SUSPECT_FOR
             self.expect(
                 min(age, calm_for, trusted_for, self.time - self._changed_at[other]) <= limit,

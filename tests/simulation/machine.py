@@ -196,8 +196,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(rules=rules, new_checks=st.booleans())
     def reload(self, rules, new_checks):
-        self.world.disturb()
-        self.world.registry.set_rules(rules, self.world.clock.now)
+        self.world.set_rules(rules)
         if new_checks:
             self.world.replan()
 
