@@ -241,9 +241,12 @@ def _checks_against_a_stall(
         # Its late check may also have been the end of a stall that was too short to fail it. The wait is
         # bounded, or a refuge that is often late would keep the clients on a hung server.
         proof_at = min(max(last_late_at, trouble.since), trouble.since + spread) + spread
-    else:
-        # The failing server is simply hung.
+    elif refuge.slow:
         return {}
+    else:
+        # The failing server seems simply hung. A stall may have begun at any time during its first failed
+        # check, so a pass from before that check timed out proves nothing.
+        proof_at = trouble.since + failing.pool.rules.timeout
     return {} if refuge.has_passed_since(proof_at - ROUNDING) else {refuge: proof_at}
 
 

@@ -117,3 +117,17 @@ def test_a_refuge_that_is_late_again_and_again_does_not_keep_the_clients_on_a_hu
     while world.load(serving):
         world.set_mode(Mode.SLOW_CHECKS if len(world.checks[other]) % 2 else Mode.UP, other)
         assert world.run(0.1).clock.now < began + 9
+
+
+@every_phase
+@pytest.mark.parametrize("fall", [1, 2, 3])
+def test_a_pass_just_before_the_stall_makes_no_refuge(seed, fall):
+    """The stall begins while the server in use is being checked, and another has passed during that check."""
+    world, _ = busy(seed=seed, listed=[A], rules=Rules(fall=fall))
+    world.is_chatty, world.slow_check = False, 0.9
+    world.set_members([A, B, C])
+    world.set_mode(Mode.SLOW_CHECKS, A)
+    checks = len(world.run(10).checks[A])
+    world.time_until(lambda: len(world.checks[A]) > checks)
+    world.run(0.85).set_mode(Mode.HUNG, A, B, C)
+    assert not world.run(10).closings
