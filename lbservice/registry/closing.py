@@ -158,7 +158,7 @@ def _for_failure(server: Server, trouble: Trouble, last_byte: float, now: float)
         share = min(max(server.stretch.share, math.ceil(count / rules.guard_shares)), count)
         next_share_at = trouble.last_closing_at + rules.longest_share_wait * rules.interval
         is_due = failed_again or now >= next_share_at
-        some = order(f"{why}; a share at a time, for the stampede guard", share) if is_due else None
+        some = order(f"{why}; in batches, since the stampede guard is on", share) if is_due else None
         due = min((moment for moment in (silent_at, next_share_at) if moment > now), default=math.inf)
         return Fate(Reason.FAILURE, count, Wait.SHARES, due=due, order=some)
     return Fate(Reason.FAILURE, count, Wait.DEADLINE, now, now, order(why))

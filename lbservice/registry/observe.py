@@ -376,7 +376,7 @@ def mark_suspect(server: Server, why: str, now: float) -> None:
     until = now + min(setbacks.repeats * rules.suspicion_step, rules.suspicion_memory)
     if until > (setbacks.demotion.until if setbacks.demotion else now):
         setbacks.demotion = Demotion(DemotionKind.SUSPICION, until, why)
-        detail += f", and for {span(until - now)} at least, since it keeps losing"
+        detail += f", and for {span(until - now)} at least, since it has been suspect repeatedly"
     server.pool.record(Kind.SUSPECT, server.address, now, why, detail)
 
 
@@ -416,7 +416,8 @@ def _look_for_stampede(server: Server, trouble: Trouble, had_clients: bool, now:
         if not pool.guard:
             after = f"{span(trouble.since - exodus.began)} after {exodus.source.name} did"
             detail = f"new connections are spread until the pool has been steady for {span(guard_for)}"
-            pool.record(Kind.STAMPEDE, server.address, now, f"it failed {after}, with its clients", detail)
+            reason = f"it failed {after}, having taken that server's clients"
+            pool.record(Kind.STAMPEDE, server.address, now, reason, detail)
         pool.guard = Guard(pool.guard.refuge if pool.guard else server.key, now + guard_for)
     has_stopped = trouble.cause in _SIGNS_OF_RESTART
     pool.exodus = Exodus(server.key, trouble.since, now, pool.next_serial, were_cut=has_stopped)
