@@ -22,7 +22,7 @@ def _complete_paths(parser: ArgumentParser) -> None:
 
 
 def completion_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("shell", choices=("bash", "zsh"))
+    parser.add_argument("shell", choices=("bash", "zsh"), help="the shell that you use")
 
 
 def completion(arguments: Namespace) -> int:

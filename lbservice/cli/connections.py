@@ -22,9 +22,15 @@ def connections_flags(parser: ArgumentParser) -> None:
     )
     limit = typed(values.integer(1, 1000))
     parser.add_argument(
-        "--limit", type=limit, default=_USUAL_LIMIT, help=f"show at most this many (default: {_USUAL_LIMIT})"
+        "--limit",
+        metavar="N",
+        type=limit,
+        default=_USUAL_LIMIT,
+        help=f"show at most this many (default: {_USUAL_LIMIT})",
     )
-    parser.add_argument("--after", metavar="ID", help="show the next page; the page before it gives the ID")
+    parser.add_argument(
+        "--after", metavar="ID", help="show the next page of a long list; each page ends with the ID to give"
+    )
 
 
 def connections(arguments: Namespace) -> int:

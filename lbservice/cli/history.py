@@ -17,12 +17,13 @@ _MOMENT = "start at this time, such as 2026-03-01T12:00Z, or this long ago, such
 def _paging_flags(parser: ArgumentParser, usual: int) -> None:
     parser.add_argument(
         "--limit",
+        metavar="N",
         type=typed(values.integer(1, 1000)),
         default=usual,
         help=f"show at most this many (default: {usual})",
     )
     parser.add_argument(
-        "--before", metavar="ID", help="show only those that are older than the one with this id"
+        "--before", metavar="ID", help="show the next page of a long list; each page ends with the ID to give"
     )
     parser.add_argument("--since", metavar="TIME", help=_MOMENT)
     parser.add_argument("--until", metavar="TIME", help="end at this time, written as for --since")

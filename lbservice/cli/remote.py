@@ -143,7 +143,7 @@ def show_pools(pools: list[Any]) -> None:
 
 
 def status_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--check", action="store_true", help="exit with 1 unless every pool is ok")
+    parser.add_argument("--check", action="store_true", help="exit with 1 unless the status is OK")
 
 
 def status(arguments: Namespace) -> int:
@@ -193,12 +193,12 @@ def _wait(
 
 def _wait_flags(parser: ArgumentParser, goal: str) -> None:
     parser.add_argument("server", metavar="SERVER", help=SERVER_HELP)
-    parser.add_argument("--wait", action="store_true", help=f"wait until the server is {goal}")
+    parser.add_argument("--wait", action="store_true", help=f"wait until the server {goal}")
     parser.add_argument(
         "--wait-timeout",
         type=duration,
         metavar="DURATION",
-        help="stop waiting after this long; the change stays in force",
+        help="stop waiting after this long, and exit with 4; the change stays in force",
     )
     _dry_run_flag(parser)
 
@@ -207,13 +207,27 @@ def drain_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--timeout",
         type=duration,
+        metavar="DURATION",
         help="how long open connections may stay, such as 30s or 0"
         " (default: the pool's drain_timeout, or 60s with --fleet)",
     )
-    parser.add_argument("--over", type=duration, help="close the connections gradually, over this long")
-    parser.add_argument("--reason", type=typed(values.reason), help="a note to keep in the history")
-    parser.add_argument("--force", action="store_true", help="drain it even if no other server works")
-    _wait_flags(parser, "empty")
+    parser.add_argument(
+        "--over",
+        type=duration,
+        metavar="DURATION",
+        help="close the connections gradually, during this long before the deadline"
+        " (default: 0, or all of --timeout with --fleet)",
+    )
+    parser.add_argument(
+        "--reason", metavar="TEXT", type=typed(values.reason), help="a note to keep in the history"
+    )
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="drain it even if no other server works;"
+        " with --fleet, override every safeguard except --max-unavailable",
+    )
+    _wait_flags(parser, "has no connections")
 
 
 def drain(arguments: Namespace) -> int:
@@ -245,7 +259,7 @@ def drain(arguments: Namespace) -> int:
 
 
 def undrain_flags(parser: ArgumentParser) -> None:
-    _wait_flags(parser, "good")
+    _wait_flags(parser, "is good, and has passed a new check")
 
 
 def undrain(arguments: Namespace) -> int:
@@ -288,9 +302,14 @@ def failback_flags(parser: ArgumentParser) -> None:
         "server",
         metavar="SERVER",
         nargs="?",
-        help="the server to move to (default: the active one, or else the best)",
+        help="the server to move to (default: the ACTIVE one, or else the best)",
     )
-    parser.add_argument("--over", type=duration, help="close the connections gradually, over this long")
+    parser.add_argument(
+        "--over",
+        type=duration,
+        metavar="DURATION",
+        help="move the connections gradually, over this long (default: all at once)",
+    )
     _dry_run_flag(parser)
 
 

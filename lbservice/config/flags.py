@@ -85,64 +85,97 @@ class Flags(usage.Options):
     longdesc = "A failover load balancer for Kubernetes API servers, etcd and other TCP services."
 
     optParameters = (
-        ("config", None, None, "The settings file, in TOML. Without it, the flags describe one pool."),
+        (
+            "config",
+            None,
+            None,
+            "The settings file, in TOML. Without it, the flags describe one pool. With no such flags either,"
+            " ./lbservice.toml or /etc/lbservice/lbservice.toml is read.",
+        ),
         ("name", None, None, "The pool's name [default: api]."),
-        ("default", None, None, "The server to use when no listed server is good."),
+        ("default", None, None, "The default server, as host:port. It is used when no listed server works."),
         (
             "policy",
             None,
             None,
-            "failover (the default) uses one server at a time; spread uses all the good ones.",
+            "How to choose servers: failover (the default) uses one at a time, "
+            "and spread uses all the good ones.",
         ),
         (
             "kubeconfig",
             None,
             None,
-            "A kubeconfig. It gives the default server and the checks' credentials, and turns discovery on.",
+            "Discover the API servers through this kubeconfig. Its server becomes the default server, and "
+            "health checks use its credentials.",
         ),
         (
             "check",
             None,
             None,
-            "The kind of health check: tcp, tls, http or https [default: https if there is a TLS flag or a "
-            "path; otherwise tcp, with a handshake once the clients are seen to speak TLS].",
+            "The type of health check: tcp, tls, http or https. The default is https if you give a TLS flag, "
+            "such as --ca, or --check-path. Otherwise it is tcp, and a TLS handshake is added once clients "
+            "are seen to speak TLS.",
         ),
-        ("check-path", None, None, "The path that checks ask for [default: /readyz]."),
-        ("ca", None, None, "The CA bundle that servers' certificates must verify against."),
-        ("cert", None, None, "The client certificate for checks, with its chain."),
+        ("check-path", None, None, "The path that HTTP health checks ask for [default: /readyz]."),
+        ("ca", None, None, "The CA bundle with which health checks verify the servers' certificates."),
+        ("cert", None, None, "A file with the client certificate for health checks, and its chain."),
         ("key", None, None, "The client certificate's key, if that is in another file."),
-        ("token-file", None, None, "A file with a bearer token for checks. Needs --ca."),
-        ("admin", None, None, "Where the admin site listens [default: 127.0.0.1:9180]."),
+        ("token-file", None, None, "A file with a bearer token for health checks. Needs --ca."),
+        (
+            "admin",
+            None,
+            None,
+            "Where the admin site (the dashboard and the API) listens [default: 127.0.0.1:9180].",
+        ),
         (
             "monitor",
             None,
             None,
             "An address at which to serve /metrics, /healthz and /readyz, with no token [default: off].",
         ),
-        ("state-dir", None, None, "The folder for the history, drains and the admin token."),
-        ("relay", None, None, "How bytes are moved: auto (the default), fast (Linux only) or plain."),
+        (
+            "state-dir",
+            None,
+            None,
+            "The state folder, for the history, the drains and the admin token "
+            "[default: ~/.local/state/lbservice].",
+        ),
+        (
+            "relay",
+            None,
+            None,
+            "How to relay bytes: fast (Linux only), plain, or auto (the default) for fast where it works.",
+        ),
         ("log-level", None, None, "How much to log: debug, info (the default), warning or error."),
         ("log-format", None, None, "The log's format: text (the default) or json."),
     )
     optFlags = (
-        ("in-cluster", None, "In a pod, use its service account in place of a kubeconfig."),
-        ("insecure", None, "Do not verify servers' certificates in checks."),
-        ("fleet", None, "Obey the commands that are given with --fleet, and report to them."),
+        (
+            "in-cluster",
+            None,
+            "When running in a pod, use the pod's service account in place of a kubeconfig.",
+        ),
+        ("insecure", None, "Do not verify servers' certificates in health checks."),
+        ("fleet", None, "Join the fleet: obey orders such as lbservice drain --fleet, and report back."),
         ("pods", None, "Steer pods' connections to a good API server. Needs CAP_NET_ADMIN and CAP_NET_RAW."),
-        ("take-over", None, "Replace the process that uses the state folder, and keep its connections."),
+        (
+            "take-over",
+            None,
+            "Replace the lbservice that is running with this state folder, and keep its connections open.",
+        ),
         ("log-connections", None, "Log a line as each connection ends."),
     )
 
     def opt_listen(self, address: str) -> None:
-        """Where clients connect; repeatable [default: 127.0.0.1:7445]."""
+        """The address at which to listen for clients; repeatable [default: 127.0.0.1:7445]."""
         self.setdefault("listen", []).append(address)
 
     def opt_server(self, address: str) -> None:
-        """A server, as host:port; repeatable."""
+        """A server to send clients to, as host:port; repeatable."""
         self.setdefault("server", []).append(address)
 
     def opt_steer(self, address: str) -> None:
-        """Steer connections for this host:port, such as a central balancer, to the servers; repeatable."""
+        """Steer this node's connections to this host:port straight to a good server; repeatable."""
         self.setdefault("steer", []).append(address)
 
     def parseOptions(self, options: Sequence[str] | None = None) -> None:

@@ -44,14 +44,16 @@ def roll_flags(parser: ArgumentParser) -> None:
     )
     choice.add_argument("--abort", action="store_true", help="give up a stopped roll, and lift its drain")
     parser.add_argument(
-        "--resume", action="store_true", help="go on with a stopped roll although --exec has changed"
+        "--resume",
+        action="store_true",
+        help="resume a stopped roll with a different --exec; the same --exec needs no flag",
     )
     parser.add_argument(
         "--exec-timeout",
         type=_time_limit,
         default=1800.0,
         metavar="DURATION",
-        help="if the command takes longer than this, end it and stop the roll (default: 30m)",
+        help="if the --exec command takes longer than this, end it and stop the roll (default: 30m)",
     )
     parser.add_argument(
         "--soak",
@@ -64,15 +66,24 @@ def roll_flags(parser: ArgumentParser) -> None:
         "--ready",
         metavar="COMMAND",
         type=typed(_shell_command),
-        help="a test of your own: a shell command that must keep exiting with 0 during the soak",
+        help="a shell command that tests the restarted server; it must exit with 0 throughout --soak",
     )
     parser.add_argument(
-        "--timeout", type=duration, help="how long connections may stay on each drained server (default: 60s)"
+        "--timeout",
+        type=duration,
+        metavar="DURATION",
+        help="how long connections may stay on each drained server (default: 60s)",
     )
     parser.add_argument(
-        "--over", type=duration, help="close them gradually, over this long (default: all of --timeout)"
+        "--over",
+        type=duration,
+        metavar="DURATION",
+        help="close the connections gradually, during this long before the deadline"
+        " (default: all of --timeout)",
     )
-    parser.add_argument("--reason", type=typed(values.reason), help="a note to keep in the history")
+    parser.add_argument(
+        "--reason", metavar="TEXT", type=typed(values.reason), help="a note to keep in the history"
+    )
     parser.add_argument(
         "--force", action="store_true", help="override every safeguard except --max-unavailable"
     )
@@ -81,9 +92,10 @@ def roll_flags(parser: ArgumentParser) -> None:
         "--wait-timeout",
         type=duration,
         metavar="DURATION",
-        help="how long a server may take to come back (default: 5m); also limits each wait for the nodes",
+        help="how long a restarted server may take to work again (default: 5m);"
+        " if given, it also limits each wait for the nodes",
     )
-    parser.add_argument("--dry-run", action="store_true", help="say what would happen, and change nothing")
+    parser.add_argument("--dry-run", action="store_true", help="say what it would do, and change nothing")
 
 
 def _time_limit(text: str) -> object:
@@ -104,12 +116,16 @@ def add_flags(command: str, flags: _ArgumentGroup) -> None:
     add("--kubeconfig", metavar="FILE", help="your kubeconfig (default: the one that kubectl would use)")
     add("--context", metavar="NAME", help="the kubeconfig's context to use (default: its current one)")
     add("--via", metavar="SERVER", help="another API server to ask, if the kubeconfig's is down")
-    add("--configmap", metavar="NAMESPACE/NAME", help="the ConfigMap that holds the fleet's orders")
+    add(
+        "--configmap",
+        metavar="NAMESPACE/NAME",
+        help="the ConfigMap that holds the fleet's orders, if the nodes do not use the usual one",
+    )
     add(
         "--selector",
         "-l",
         metavar="LABELS",
-        help="count only the Nodes with these labels; an order still reaches every node",
+        help="look at and wait for only the Nodes with these labels; an order still reaches every node",
     )
     names = typed(lambda value: values.split_list(values.text(value).lower()))
     add(
@@ -117,35 +133,46 @@ def add_flags(command: str, flags: _ArgumentGroup) -> None:
         metavar="NAME",
         action="append",
         type=names,
-        help="do not count this node, or wait for it; repeatable",
+        help="do not look at this node, or wait for it; repeatable",
     )
     if command in _ORDERS:
         add(
             "--tolerate",
             metavar="N|P%",
             type=typed(_tolerance),
-            help="go on even if this many nodes do not confirm, or would be left with no good server",
+            help="go on even if this many nodes do not confirm the order, or would have no good server left",
         )
     if command in ("drain", "undrain", "roll"):
         usual = "roll" if command == "roll" else "your user name"
-        add("--holder", metavar="NAME", type=typed(holder), help=f"whose drain it is (default: {usual})")
+        add(
+            "--holder",
+            metavar="NAME",
+            type=typed(holder),
+            help="the name under which the drain is held; a server stays drained until every holder's drain"
+            f" is lifted (default: {usual})",
+        )
     if command in ("drain", "roll"):
         add(
             "--max-unavailable",
             metavar="N",
             type=typed(values.integer(1, values.MAX_SERVERS)),
-            help="refuse if more than N servers would be drained, failing or missing"
-            " (default: as many as a quorum can spare, or no limit with --force)",
+            help="the budget: refuse if more than N servers would be drained, failing or missing at once"
+            " (default: 1 of 3 servers, 2 of 5 and so on; no limit with --force)",
         )
     if command == "undrain":
         add("--all", action="store_true", help="lift every holder's drain, and not only your own")
     if command in ("failback", "forget"):
         add("--wait", action="store_true", help="wait until every node has carried out the order")
-        add("--wait-timeout", type=duration, metavar="DURATION", help="stop waiting after this long")
+        add(
+            "--wait-timeout",
+            type=duration,
+            metavar="DURATION",
+            help="stop waiting after this long, and exit with 4; the order stays in force",
+        )
     if command == "dashboard":
         add(
             "--listen",
             type=typed(values.listen_address),
             metavar="ADDRESS",
-            help=f"the page's loopback address (default: {DASHBOARD})",
+            help=f"the loopback address at which to serve the page (default: {DASHBOARD})",
         )

@@ -22,6 +22,17 @@ def test_help_gives_an_example_that_parses(name, capsys):
     assert f"| `{name}" in (needs.ROOT / "docs/commands.md").read_text()
 
 
+def test_every_flag_and_argument_is_explained():
+    (commands,) = make_parser(COMMANDS)._subparsers._group_actions
+    helps = {
+        f"{name} {each.dest}": each.help
+        for name, parser in commands.choices.items()
+        for each in parser._actions
+    }
+    assert "drain timeout" in helps
+    assert [argument for argument, text in helps.items() if not text] == []
+
+
 def test_bash_completes_commands_and_their_flags(tmp_path):
     (tmp_path / "script").write_text(command(tmp_path, "completion", "bash").stdout)
 

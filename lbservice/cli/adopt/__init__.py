@@ -26,11 +26,11 @@ def adopt_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--force",
         action="store_true",
-        help="adopt even a control-plane node; with --undo, go back even to an address that does not answer",
+        help="go ahead even on a control-plane node; with --undo, even if the old address does not answer",
     )
     parser.add_argument(
         "--timeout",
-        metavar="TIME",
+        metavar="DURATION",
         type=duration,
         default=120.0,
         help="how long to wait at each step (default: 2m)",

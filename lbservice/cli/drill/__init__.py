@@ -47,15 +47,15 @@ def drill_flags(parser: ArgumentParser) -> None:
         dest="seconds",
         type=duration,
         default=15.0,
-        metavar="TIME",
+        metavar="DURATION",
         help="how long the server looks hung (default: 15s)",
     )
     parser.add_argument(
         "--pod-network",
         type=Path,
         metavar="FILE",
-        help="the network namespace of a pod to test from, such as /proc/PID/ns/net"
-        " (default: that of one of containerd's pods)",
+        help="test pods' connections from this network namespace, such as /proc/PID/ns/net"
+        " (default: that of a pod that containerd runs here)",
     )
     parser.add_argument("--dry-run", action="store_true", help="say what it would do, and change nothing")
 
