@@ -2,10 +2,12 @@
 
 import json
 import time
+from contextlib import contextmanager
 from functools import partial
 
 from lbservice.base.address import Address
 from lbservice.base.text import rfc3339
+from lbservice.cli.toy_server import NOT_READY
 from lbservice.discovery.kubernetes import ENDPOINTS, SLICES
 from lbservice.fleet.report import KEY, REPORTS, parse_report
 from lbservice.operator.objects import NODES, SYSTEM_PODS
@@ -130,3 +132,11 @@ class Stage:
     def settle(self):
         listed = set(map(str, self.servers))
         self.wait_reports(lambda report: {s.address for s in report.servers if s.good} == listed)
+
+    @contextmanager
+    def outage_of(self, server):
+        server.readiness = NOT_READY
+        self.wait_reports(lambda report: report.server(str(server)).failing)
+        yield
+        server.revive()
+        self.settle()

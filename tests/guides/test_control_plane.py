@@ -75,3 +75,28 @@ def test_a_host_is_replaced(stage):
     stage.wait_reports(lambda report: report.status == "ok")
     run("lbservice status --fleet --check")
     guide.ends()
+
+
+def test_the_fleets_commands(stage):
+    stage.add_workers("worker1", "worker2", prefer=[stage.servers[0]])
+    guide, run = follow("fleet.md", stage)
+    for worker in stage.workers:
+        stage.connect(worker.listen)
+    stage.wait_reports(lambda report: report.server(str(stage.servers[0])).connections)
+
+    run("lbservice status --fleet")
+    run("lbservice roll")
+    run("lbservice drain --fleet", flags="" if IS_RECORDING else "--timeout=0")
+    run("lbservice undrain --fleet")
+    run("lbservice failback --fleet", flags="" if IS_RECORDING else "--over=1s")
+
+    with stage.outage_of(stage.servers[1]):
+        run("lbservice drain --fleet", code=1)
+    run("lbservice history --fleet")
+    run("lbservice incidents --fleet")
+
+    stage.workers.pop().stop()
+    with stage.outage_of(stage.servers[2]):
+        pass
+    run("lbservice incidents --fleet")
+    guide.ends()

@@ -1,8 +1,8 @@
 """Follows the ``console`` blocks of a guide, and compares what they show with what the commands print.
 
 A block has one command, after ``$ `` or after the demo's ``> ``, and then lines of its output. A page may
-leave lines out, but each line that it shows must have been printed. Times and counts of connections may
-differ.
+leave lines out, but each line that it shows must have been printed. Times, percentages and counts of
+connections may differ.
 
 To write the real output into the pages, run ``RECORD_GUIDES=1 pytest tests/guides``. Then shorten it by hand,
 with ``...`` for lines that are left out, or for the end of a line.
@@ -27,7 +27,8 @@ _VARYING = {
     r"(\b[\d.]+ (ms|s|min|h|d)\b ?)+": "LENGTH ",
     r"127\.0\.0\.1:\d{5}": "127.0.0.1:PORT",
     r"\b(\d+ of )?\d+ (new )?connections?": "SOME",
-    r"(?<=  )\d+(?=  |$)": "CELL",
+    r"[\d.]+%": "SHARE",
+    r"(?<=  )[\d,]+(?=  |$)": "CELL",
     r"\s+": " ",
 }
 
