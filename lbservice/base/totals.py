@@ -124,7 +124,7 @@ class Totals(Struct, frozen=True):
     ]
     known_share: Annotated[float, Meta(description="The share of the period that is known, from 0 to 1.")]
     cut_off: Annotated[float, Meta(description="Seconds in which no server worked.")]
-    stalled: Annotated[float, Meta(description="Seconds in which lbservice itself was frozen.")]
+    stalled: Annotated[float, Meta(description="Seconds in which lbservice itself was stalled.")]
     availability: Annotated[
         float | None,
         Meta(

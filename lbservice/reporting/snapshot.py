@@ -337,7 +337,7 @@ class IncidentSnapshot(Struct, frozen=True):
         int,
         Meta(description="How many connections were closed because lbservice stopped during the incident."),
     ] = 0
-    stalled: Annotated[float, Meta(description="Seconds in which lbservice itself was frozen.")] = 0.0
+    stalled: Annotated[float, Meta(description="Seconds in which lbservice itself was stalled.")] = 0.0
     at_least: Annotated[
         bool, Meta(description="True if lbservice crashed, so that the true counts may be higher.")
     ] = False

@@ -17,7 +17,7 @@ def print_totals(totals: Totals) -> None:
     rows = [["SERVER", "OUTAGES", "PLANNED", "DOWN", "AVAILABLE", *map(str.upper, ENDING_WORDS)]]
     for row in totals.servers:
         outages = [f"{row.outages:,}", f"{row.planned:,}", exact_span(row.down), percent(row.availability)]
-        start = [row.server, *outages] if row.server else ["(no server)", "-", "-", "-", "-"]
+        start = [row.server, *outages] if row.server else ["no particular server", "-", "-", "-", "-"]
         rows.append([*start, *_counts(row.endings)])
     outages = [f"{totals.outages:,}", f"{totals.planned:,}", "-", percent(totals.availability)]
     table([*rows, ["in all", *outages, *_counts(totals.endings)]])

@@ -140,3 +140,13 @@ class Stage:
         yield
         server.revive()
         self.settle()
+
+    @contextmanager
+    def without(self, worker):
+        """Stops its lbservice. Afterwards, it waits for the first report of the new process."""
+        self.workers.remove(worker)
+        worker.stop()
+        yield
+        del self._reports[worker.name]
+        self.workers.append(worker.start())
+        self.settle()

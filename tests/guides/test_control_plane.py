@@ -4,6 +4,8 @@ import os
 import shutil
 from functools import partial
 
+import pytest
+
 from lbservice.cli.toy_server import NOT_READY
 from tests.guides.transcripts import IS_RECORDING, Guide
 from tests.support.needs import ROOT
@@ -77,12 +79,15 @@ def test_a_host_is_replaced(stage):
     guide.ends()
 
 
+@pytest.mark.long
 def test_the_fleets_commands(stage):
     stage.add_workers("worker1", "worker2", prefer=[stage.servers[0]])
     guide, run = follow("fleet.md", stage)
     for worker in stage.workers:
         stage.connect(worker.listen)
-    stage.wait_reports(lambda report: report.server(str(stage.servers[0])).connections)
+    if IS_RECORDING:
+        # A report's counts can be a minute old. The comparison leaves them out.
+        stage.wait_reports(lambda report: report.server(str(stage.servers[0])).connections)
 
     run("lbservice status --fleet")
     run("lbservice roll")
@@ -95,8 +100,7 @@ def test_the_fleets_commands(stage):
     run("lbservice history --fleet")
     run("lbservice incidents --fleet")
 
-    stage.workers.pop().stop()
-    with stage.outage_of(stage.servers[2]):
+    with stage.without(stage.workers[1]), stage.outage_of(stage.servers[2]):
         pass
     run("lbservice incidents --fleet")
     guide.ends()

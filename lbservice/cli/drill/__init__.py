@@ -76,7 +76,7 @@ def drill(arguments: Namespace) -> int:
         what = f"{plan.server} will look hung to this node for {exact_span(seconds)}"
         if arguments.dry_run:
             ways = "; ".join(f"{route.name} ({route.address})" for route in plan.routes)
-            summary = f"Dry run, so nothing was dropped. {what}. Connections would be held by way of {ways}."
+            summary = f"Dry run, so nothing was dropped. {what}. It would test these routes: {ways}."
             result = DrillResult(plan.pool, plan.server, seconds, True, None, summary)
         else:
             routes = _run(client, netlink, plan, seconds, announce=lambda: note(f"{what}."))
