@@ -147,7 +147,7 @@ class UndrainChange:
         # Even with nothing to lift, a new stamp has the nodes say afresh whether the server is good.
         order = UndrainOrder(draft.new_stamp(), str(self.server), by)
         if is_change:
-            told = {"lifted": lifted.values(), "still held by": staying}
+            told = {"lifted the drain held by": lifted.values(), "still held by": staying}
             parts = [f"{what} {', '.join(o.holder for o in some)}" for what, some in told.items() if some]
             draft.log(log_of(order, "; ".join(parts)))
         if is_change and not staying:

@@ -39,7 +39,7 @@ def _whom(nodes: Sequence[Node], coverage: Coverage, unheard: Sequence[Node]) ->
     """It says "only" and "every" of no nodes whose lists may have left the matter out."""
     words = who(nodes, coverage.reporting)
     if len(nodes) == len(coverage.reporting):
-        return words if coverage.is_whole_fleet else f"{words} that reports outages"
+        return words if coverage.is_whole_fleet else "every reporting node"
     return f"at least {words.removeprefix('only ')}" if unheard else words
 
 

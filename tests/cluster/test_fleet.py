@@ -149,7 +149,9 @@ def test_a_drain_stays_until_each_holder_has_lifted_theirs(fleet, servers):
         one, other = fleet.status()["drains"]
         assert {one["holder"], other["holder"]} == {"ana", "job"} and one["deadline"] == other["deadline"]
         member.wait(lambda: (member.server(first)["drain"] or {}).get("reason") == "disk swap, do not lift")
-        assert "for ana (disk swap, do not lift)" in run("ben", "undrain", "--holder=job", "--wait", code=1)
+        assert "held by ana (disk swap, do not lift)" in run(
+            "ben", "undrain", "--holder=job", "--wait", code=1
+        )
         assert fleet.old.server(first)["drain"] and fleet.old.pool()["warnings"] == []
         assert "stays drained fleet-wide, held by ana" in run("cy", "undrain")
         assert [drain["holder"] for drain in fleet.status()["drains"]] == ["ana"]

@@ -68,7 +68,7 @@ def test_an_outage_is_said_to_go_on_only_while_a_node_still_sees_it():
 
 def test_a_node_with_no_report_is_not_taken_to_have_seen_nothing():
     fleet = fleet_of(witness("n", NOW, [seen(100, 120)]), Node("bare"), now=NOW)
-    assert "for every node that reports outages" in fleet_incidents(fleet)[0].sentences[0]
+    assert "for every reporting node" in fleet_incidents(fleet)[0].sentences[0]
     assert timeline(fleet, 8).unheard == 1
 
 

@@ -191,6 +191,6 @@ async def test_lifting_anothers_drain_names_its_holder_and_needs_a_tick(cleanup,
             assert desk.fleet().orders.drained == {A}
         assert client.post(lift, data=form).status_code == 303 and not desk.fleet().orders.drained
         last = desk.fleet().records.history[-1]
-        assert (last.by, last.detail) == ("admin", f"lifted {holder}")
+        assert (last.by, last.detail) == ("admin", f"lifted the drain held by {holder}")
 
     await deferToThread(visit)
