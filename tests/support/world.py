@@ -201,7 +201,7 @@ class FakeProbe:
 
     async def check(self):
         world, address = self._world, self._address
-        world.checks[address].append(world.clock.now)
+        world.checks[address].append(began := world.clock.now)
         try:
             if world.mode(address) in (Mode.DEAD, Mode.NOT_LISTENING):
                 self.disconnect()
@@ -209,19 +209,19 @@ class FakeProbe:
             if is_new:
                 world.check_connections[address] += 1
                 self._sock = await connect(world.dial, address)
-            return await self._ask(
-                is_new, world.mode(address) is Mode.FLICKERS and len(world.checks[address]) % 6
-            )
+            misses = world.mode(address) is Mode.FLICKERS and len(world.checks[address]) % 6
+            return await self._ask(is_new, misses, began)
         except BaseException:
             self.disconnect()
             raise
 
-    async def _ask(self, is_new, misses):
+    async def _ask(self, is_new, misses, began):
         """A server that changes in the middle of a check answers it as it then is, or not at all."""
         world, address, mode = self._world, self._address, None
         deaf = _DEAF_TO_NEW_CHECKS if is_new else _DEAF_TO_CHECKS
         delays = dict.fromkeys((Mode.SLOW_CHECKS, Mode.SLOW_ERRORS), world.slow_check)
-        delays[Mode.SLOW_HANDSHAKES] = 0.6 if is_new else LATENCY
+        # Counted from the dial, or a change from a slow accept to a slow handshake would add up to a timeout.
+        delays[Mode.SLOW_HANDSHAKES] = max(began + 0.6 - world.clock.now, LATENCY) if is_new else LATENCY
         while mode is not world.mode(address):
             while world.mode(address) in deaf or (misses and world.mode(address) is Mode.FLICKERS):
                 await world.next_change()
