@@ -111,8 +111,9 @@ class AuditedWorld(World):
     def stall(self, seconds):
         self.disturb()
         self._stalled += seconds + 0.5
+        # These are set first, since the end of the stall runs the audits that fell due during it.
+        self.resumed_at, self._interrupted_at = self.clock.now + seconds, self.time + seconds
         self.clock.stall(seconds)
-        self.resumed_at, self._interrupted_at = self.clock.now, self.time
 
     def changed(self, *addresses):
         self.disturb()
