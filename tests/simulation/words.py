@@ -249,8 +249,12 @@ class WordAuditedWorld(AuditedWorld):
         )
         is_exact = is_exact and not (lateness and len(expected) > 1)
         for event in self._closings:
-            found[event.reason] += event.count
-            own = [batch for reason, batch in batches if reason == event.reason or not is_exact]
+            # A failure does not wait for a quiet moment, so it may take a connection from the closing that
+            # does. The preview's count and times must hold all the same.
+            overtakes = is_exact and lateness and event.reason == Reason.FAILURE
+            stands_for = next(iter(expected), None) if overtakes else event.reason
+            found[stands_for] += event.count
+            own = [batch for reason, batch in batches if reason == stands_for or not is_exact]
             after, late = event.at - began, _MOMENT + lateness + slack * (not is_exact)
             in_time = any(batch.first * is_exact - _MOMENT <= after <= batch.last + late for batch in own)
             self.expect(in_time, f"preview: {preview}, and {event.reason} closed some after {after} s")
