@@ -301,8 +301,11 @@ def _for_automatic_failback(server: Server, now: float) -> Iterator[Fate]:
 
 def evict(server: Server, reason: Reason, now: float, deadline: float, **terms: Any) -> None:
     """Have the connections that are open now closed by the deadline. ``terms`` are ``Eviction``'s fields."""
+    earlier, waiting_since = server.evictions.get(reason), server.due_since.pop(reason, None)
     server.evictions[reason] = Eviction(server.pool.next_serial, server.connections, now, deadline, **terms)
-    server.due_since.pop(reason, None)
+    if earlier and not earlier.leave_busy and waiting_since is not None and deadline <= now:
+        # One overdue drain has taken another's place. Its wait for a quiet moment does not begin again.
+        server.due_since[reason] = max(waiting_since, deadline)
 
 
 def include_latest(server: Server, now: float) -> None:

@@ -134,6 +134,18 @@ def test_a_handover_does_not_begin_the_wait_again():
     assert world.time_until(lambda: not world.load(serving)) == pytest.approx(2, abs=0.06)
 
 
+@pytest.mark.parametrize("fleet_drains", [(True, False), (False, True)], ids=["lifted", "given"])
+def test_nor_does_a_fleet_drain_that_comes_or_goes(fleet_drains):
+    world, serving = busy()
+    world.is_busy, overdue = True, world.new_drain(-1, fleet=True)
+    world.drain(serving, 1)
+    for is_drained in fleet_drains:
+        world.registry.set_fleet_drains({serving: overdue} if is_drained else {}, world.clock.now)
+        assert world.load(serving) == 8
+        world.run(3.03)
+    assert not world.load(serving)
+
+
 def waits(world, address):
     fates = world.registry.fates(world.registry.servers[address], 0, world.clock.now)
     return [(fate.wait, fate.count) for fate in fates]
