@@ -218,11 +218,17 @@ def report_delay(fleet):
     return max(0, *(node.written - report.written for node, report in reader.fleet().reporting))
 
 
+def last_pass(member, server):
+    """When a check began that has just been seen to pass. No later outage can be dated before it."""
+    check = member.wait(lambda: (last := member.server(server)["last_check"])["ok"] and last)
+    return seconds(check["time"]) - check["latency"]
+
+
 def test_the_incidents_agree_with_what_was_staged(fleet, servers, shared_network):
     log = []
 
     def stage(members, begin, end):
-        began = time.time()
+        worked = {str(server): min(last_pass(member, server) for member in members) for server in servers}
         begin()
         for member in members:
             member.wait(lambda m=member: all(m.server(s)["state"] == "FAILED" for s in servers), timeout=60)
@@ -230,13 +236,20 @@ def test_the_incidents_agree_with_what_was_staged(fleet, servers, shared_network
         end()
         for member in members:
             member.wait_good(*servers, timeout=60)
-        log.append((sorted(member.name for member in members), began, mended, time.time()))
+        well, met = time.time(), []
         for member in members:
-            member.wait(lambda member=member: has_told_all(member, mended), timeout=60)
+            met += member.wait(lambda member=member: all_outages(member, mended), timeout=60)
+        # An outage begins with the first check to fail, which may have been under way before the fault was.
+        began = {
+            server: max(passed, min(outage.began for outage in met if outage.server == server))
+            for server, passed in worked.items()
+        }
+        log.append((sorted(member.name for member in members), began, mended, well))
 
-    def has_told_all(member, mended):
-        ends = [outage.ended or 0 for outage in fleet.report_of(member.name).outages]
-        return sum(ended >= mended - BLUR for ended in ends) >= len(servers)
+    def all_outages(member, mended):
+        """Those that the mending ended, once the node has reported one for each server."""
+        ended = [o for o in fleet.report_of(member.name).outages if (o.ended or 0) >= mended - BLUR]
+        return len({outage.server for outage in ended}) == len(servers) and ended
 
     def tell_servers(how):
         for server in servers:
@@ -258,15 +271,17 @@ def test_the_incidents_agree_with_what_was_staged(fleet, servers, shared_network
     delay = report_delay(fleet)
     done = fleet.run("incidents", "--json")
     delay = max(delay, report_delay(fleet))
-    found = [i for i in json.loads(done.stdout)["incidents"] if seconds(i["began"]) > log[0][1] - 2][::-1]
+    since = min(log[0][1].values()) - BLUR
+    found = [i for i in json.loads(done.stdout)["incidents"] if seconds(i["began"]) >= since][::-1]
     assert len(found) == 2, done.stdout
     for incident, (names, began, mended, well), zones in zip(found, log, (["b"], ["a", "b"]), strict=True):
         assert sorted(outage["server"] for outage in incident["outages"]) == list(map(str, servers))
-        assert incident["cut_off_nodes"] == names and 0 < incident["cut_off"] <= well - began + 1
+        assert incident["cut_off_nodes"] == names
+        assert 0 < incident["cut_off"] <= well - min(began.values()) + BLUR
         for outage in incident["outages"]:
             assert (outage["nodes"], outage["zones"], outage["planned"]) == (names, zones, False)
             # The API server dates a report only to the second, and only when it stores it.
-            assert began - 1.5 <= seconds(outage["began"]) <= mended + delay + BLUR
+            assert began[outage["server"]] - BLUR <= seconds(outage["began"]) <= mended + delay + BLUR
             assert mended - BLUR <= seconds(outage["ended"]) <= well + delay + BLUR
     assert "for only zone b (all 2 nodes)" in found[0]["summary"] and "for every node" in found[1]["summary"]
     settle(fleet, servers)

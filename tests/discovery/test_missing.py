@@ -5,6 +5,10 @@ import pytest
 from tests.admin.test_pages import Operator, words
 from tests.support.service import QUICK
 
+# Dead servers refuse their checks here. So no check need time out, and on a busy machine none may: a server
+# that works would then have an outage of its own.
+PATIENT = QUICK | {"timeout": 30}
+
 
 @pytest.fixture
 def listing(tmp_path):
@@ -26,7 +30,7 @@ def test_a_pool_is_degraded_until_each_is_back_replaced_or_forgotten(
 ):
     good, new, *dead = servers = [make_server(name, tls=verifies) for name in "abcde"]
     returns, replaced, forgotten = dead
-    check = {"ca": pki.ca, **QUICK} if verifies else {"type": "http", **QUICK}
+    check = {"ca": pki.ca, **PATIENT} if verifies else {"type": "http", **PATIENT}
     discovery = {"path": listing(good, *dead), "interval": 0.1}
     service = make_service({"check": check, "discovery": discovery}).start().wait_good(good, *dead)
     assert "still lists" in service.act(good, "forget").json["error"]
@@ -37,8 +41,10 @@ def test_a_pool_is_degraded_until_each_is_back_replaced_or_forgotten(
 
     for server in dead:
         server.stop()
+    for server in dead:
+        service.wait_state(server, "FAILED")
     listing(good)
-    service.wait_listed(good)
+    service.wait(lambda: missing() == set(dead))
     since = service.pool()["since"]
     service.take_over() if verifies else service.restart().wait_good(good)
     assert missing() == set(dead) and (service.pool()["since"] == since or not verifies)
@@ -53,7 +59,8 @@ def test_a_pool_is_degraded_until_each_is_back_replaced_or_forgotten(
     assert "and the pool is degraded" in service.command("forget", forgotten, "--dry-run").stdout
     assert forgotten in missing()
     if verifies:
-        assert service.command("forget", forgotten).stdout == f"{forgotten} is forgotten\n"
+        done = service.command("forget", forgotten)
+        assert done.stdout == f"{forgotten} is forgotten\n", done.stderr
     else:
         assert f"/servers/{forgotten}/forget" in service.request("GET", "/").text
         assert f"{forgotten} is forgotten." in Operator(service).send(f"servers/{forgotten}/forget")
@@ -73,7 +80,7 @@ def test_a_dead_default_that_is_forgotten_raises_no_alert_until_it_is_listed_aga
 ):
     old, good, new = (make_server(name) for name in "abc")
     discovery = {"path": listing(old, good) if was_listed else listing(good), "interval": 0.1}
-    pool = {"default": old, "check": {"ca": pki.ca, **QUICK}, "discovery": discovery}
+    pool = {"default": old, "check": {"ca": pki.ca, **PATIENT}, "discovery": discovery}
     service = make_service(pool).start().wait_good(good)
     service.wait_checks(old, 2)
     assert service.act(old, "forget").status == 409

@@ -13,6 +13,7 @@ from lbservice.cli.toy_server import NOT_READY
 from tests.admin.test_pages import Operator
 from tests.support.servers import Repeating, free_address
 from tests.support.service import QUICK
+from tests.support.waiting import PATIENCE
 
 # A closing is late once the service has made this many checks since it was due. That is about a second on an
 # idle machine, and as much longer as a busy one slows the service.
@@ -23,10 +24,12 @@ ROUNDING = 1.0
 
 def closes_on_time(service, is_closed, earliest, latest):
     """A busy machine can only make us see a closing later, so nothing here depends on its speed."""
-    service.wait(lambda: is_closed() or time.monotonic() > latest)
+    service.wait(
+        lambda: is_closed() or time.monotonic() > latest, timeout=latest - time.monotonic() + PATIENCE
+    )
     if not is_closed():
-        steady = next(address for address, row in service.servers().items() if row["good"] or row["listed"])
-        service.wait_checks(steady, CHECKS_UNTIL_LATE)
+        steadiest = max(service.servers().values(), key=lambda row: (row["listed"], row["good"]))
+        service.wait_checks(steadiest["address"], CHECKS_UNTIL_LATE)
         assert is_closed(), "the closing is later than was said"
     assert time.monotonic() >= earliest, "the closing came sooner than was said"
 
@@ -59,6 +62,7 @@ class Change:
         self.said = answers[-1]
         page = self._operator.get(f"/pools/api/{self._path}?{urlencode(self._form)}").text
         self.summary = html.unescape(re.search(r'class="note effect">(.*?)</p>', page, re.DOTALL)[1])
+        self.described_at = time.monotonic()
 
         assert self._standing() == before, "asking changed something"
         for answer in answers:
@@ -142,24 +146,40 @@ def test_a_forced_drain_of_a_failing_server_closes_at_its_deadline(servers, bala
     clients, a.readiness = hold(service, 2), NOT_READY
     service.wait_state(a, "FAILED")
     assert "kept" in service.server(a)["fate"]
+    # A busy machine may not get to look during the short drain below. It cannot miss this one.
+    service.act(a, "drain", timeout="1h", force=True)
+    fates = {service.server(a)["fate"]}
+    service.act(a, "undrain")
     change = Change(service, "drain", a, timeout=1.5, force=True)
     with Repeating(lambda: service.server(a)) as shown:
         assert change.comes_true(clients, newcomers) == (2, set())
-    fates = {row["fate"] for row in shown.results if row["drain"] and row["connections"]}
-    assert fates and all("closed" in fate and "kept" not in fate for fate in fates), fates
+    fates |= {row["fate"] for row in shown.results if row["drain"] and row["connections"]}
+    assert all("closed" in fate and "kept" not in fate for fate in fates), fates
 
 
 def test_a_long_drain_of_a_removed_server_ends_with_the_removal(servers, balance, hold, newcomers):
     a, b, _ = servers
-    service = balance(a, b, prefer=[a], drain_timeout=10)
-    clients = hold(service, 2)
-    service.set_servers(b)
-    change = Change(service, "drain", a, timeout="5m")
+    # The drain must be described and given while the removal is under way. If the machine was too busy for
+    # that, the attempt shows nothing, and the next has a longer removal.
+    for drain_timeout in (5, 20, 55):
+        service = balance(a, b, prefer=[a], drain_timeout=drain_timeout)
+        clients, removal_ends = hold(service, 2), time.monotonic() + drain_timeout
+        service.set_servers(b)
+        try:
+            change = Change(service, "drain", a, timeout="5m")
+            change.make()
+        except Exception:
+            if time.monotonic() < removal_ends:
+                raise
+        if time.monotonic() < removal_ends:
+            break
+        service.stop()
+    else:
+        pytest.fail("every removal had ended before the drain was given")
     # The drain itself closes none, since the removal comes first.
     assert (change.said["closes"], change.said["within"]) == (0, None) and "5 min" not in change.summary
     left = float(re.search(r"closes 2 connections (?:with)?in ([\d.]+) s", change.summary)[1])
-    earliest, latest = change.asked_at + left - ROUNDING, time.monotonic() + left
-    change.make()
+    earliest, latest = change.asked_at + left - ROUNDING, change.described_at + left
     closes_on_time(service, lambda: all(client.is_closed for client in clients), earliest, latest)
     assert newcomers(service) == set(change.said["next"]) == {b.name}
 
@@ -195,9 +215,9 @@ def test_a_deadline_is_never_rounded_down(servers, balance, hold):
         assert re.search(r" 3 h| 2 h 59 min \d+ s", text) and not re.search(r" 2 h(?! 59 min \d)", text), text
 
 
-def test_the_countdown_of_a_grace_ends_when_the_connections_do(servers, balance, hold, pki):
+def test_the_countdown_of_a_grace_ends_when_the_connections_do(servers, balance, hold):
     a, b, _ = servers
-    service = balance(a, b, prefer=[a], check={"ca": pki.ca, **QUICK, "timeout": 0.3})
+    service = balance(a, b, prefer=[a])
     (client,) = hold(service)
     # Its checks time out, but it goes on sending to its client.
     a.check_gate.clear()
