@@ -14,6 +14,8 @@ from lbservice.operator.records import Records
 SILENT_AFTER = HEARTBEAT * 1.1 + 60
 # Until an order is this old, a node that has not answered it is nothing out of the way.
 TIME_TO_ANSWER = 3.0
+# Once an API server is back, a node that lost it too has reported again within this time.
+TIME_TO_REPORT = 30.0
 _MOST_NAMED = 20
 
 
@@ -73,8 +75,9 @@ class Fleet:
     unreadable: str = ""
     # Why this may be out of date.
     outdated: str = ""
-    # From the cluster's Endpoints, or why those could not be read.
+    # From the cluster's Endpoints: the servers and when they last changed, or why they could not be read.
     api_servers: tuple[str, ...] = ()
+    api_servers_changed: float = 0.0
     api_servers_error: str = ""
     records: Records = field(default_factory=Records)
     # Left out by name. They are in neither of the lists above.

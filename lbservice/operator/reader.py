@@ -18,15 +18,13 @@ from lbservice.fleet.orders import ConfigMap, OrderReader, Orders, object_path
 from lbservice.fleet.report import KEY, REPORTS, Report, parse_report
 from lbservice.operator.client import ApiClient, ApiRefused, decode
 from lbservice.operator.mirror import Mirror, keep_doing
-from lbservice.operator.nodes import Fleet, Node, Tolerance
+from lbservice.operator.nodes import TIME_TO_REPORT, Fleet, Node, Tolerance
 from lbservice.operator.objects import NODES, NodeObject, read_node
 from lbservice.operator.records import Records, read_records
 from lbservice.operator.servers import summarize_servers
 
 # The orders are polled each second. A server that hangs gives no error for much longer than this.
 _OUT_OF_TOUCH = 4.0
-# Once an API server is back, a node that lost it too has reported again within this time.
-_TIME_TO_REPORT = 30.0
 _MOST_DETOURS = 9
 
 
@@ -37,6 +35,12 @@ class _Write(Struct):
 class _Metadata(Struct, rename="camel"):
     creation_timestamp: datetime | None = None
     managed_fields: list[_Write] = []
+
+    @property
+    def written(self) -> float:
+        """When the object was last written, by the API server's clock."""
+        times = [self.creation_timestamp, *(write.time for write in self.managed_fields)]
+        return max((moment.timestamp() for moment in times if moment), default=0)
 
 
 class _Object(Struct):
@@ -52,14 +56,21 @@ class _Filed:
     written: float
 
 
+@dataclass(frozen=True, slots=True)
+class _ApiServers:
+    """From the cluster's Endpoints."""
+
+    addresses: tuple[str, ...] = ()
+    changed: float = 0.0
+    error: str = ""
+
+
 def _read_report(raw: Raw) -> _Filed:
     found = decode(raw, _Object)
-    times = [found.metadata.creation_timestamp, *(write.time for write in found.metadata.managed_fields)]
-    written = max((moment.timestamp() for moment in times if moment), default=0)
     try:
-        return _Filed(parse_report(found.data.get(KEY, "")), "", written)
+        return _Filed(parse_report(found.data.get(KEY, "")), "", found.metadata.written)
     except BadInput as error:
-        return _Filed(None, str(error), written)
+        return _Filed(None, str(error), found.metadata.written)
 
 
 def read_orders(document: dict[str, Any] | None) -> tuple[Orders, Records]:
@@ -90,7 +101,7 @@ class FleetReader:
         # The latest loss of contact: when it began by the API server's clock, and when it ended by our own.
         self._last_loss = 0.0, -math.inf
         self._orders_error = ""
-        self._api_servers: tuple[tuple[str, ...], str] = (), ""
+        self._api_servers = _ApiServers()
         self._reading_orders = threading.Lock()
 
     def load(self) -> None:
@@ -136,15 +147,16 @@ class FleetReader:
         """The servers that are good for the most nodes come first, and drained ones last."""
         servers = [s for s in summarize_servers(self.fleet(), everyone=True) if s.knowing and not s.only_node]
         ranked = [server.address for server in sorted(servers, key=lambda server: -len(server.good))]
-        if found := [*dict.fromkeys([*ranked, *self._api_servers[0]])][:_MOST_DETOURS]:
+        if found := [*dict.fromkeys([*ranked, *self._api_servers.addresses])][:_MOST_DETOURS]:
             self.client.detours = found
 
     def _load_api_servers(self) -> None:
         try:
-            found = servers_in_endpoints(self.client.get(ENDPOINTS, dict[str, Any]))
-            self._api_servers = tuple(map(str, found)), ""
+            endpoints = self.client.get(ENDPOINTS, dict[str, Any])
+            changed = decode_as(endpoints.get("metadata", {}), _Metadata).written
+            self._api_servers = _ApiServers(tuple(map(str, servers_in_endpoints(endpoints))), changed)
         except (Refused, BadInput) as error:
-            self._api_servers = (), str(error)
+            self._api_servers = _ApiServers(error=str(error))
 
     def follow(self) -> None:
         if self._is_following:
@@ -173,24 +185,25 @@ class FleetReader:
         nodes, reports, now = self._nodes.items, self._reports.items, self.client.now()
         error, quiet = self._nodes.error or self._reports.error or "", time.monotonic() - self._contact
         is_out_of_touch = self._is_following and quiet > _OUT_OF_TOUCH
-        (orders, records), (servers, servers_error) = self._orders, self._api_servers
+        (orders, records), servers = self._orders, self._api_servers
         lost_at, back_at = self._last_loss
         fleet = Fleet(
             self.config_map,
             orders,
             now,
             outdated=self._orders_error or ("the API server does not answer" if is_out_of_touch else ""),
-            api_servers=servers,
-            api_servers_error=servers_error,
+            api_servers=servers.addresses,
+            api_servers_changed=servers.changed,
+            api_servers_error=servers.error,
             records=records,
             tolerance=self._tolerance,
             contact=now - quiet,
-            contact_lost=lost_at if time.monotonic() < back_at + _TIME_TO_REPORT else None,
+            contact_lost=lost_at if time.monotonic() < back_at + TIME_TO_REPORT else None,
         )
         if nodes is None or reports is None:
             return replace(fleet, unreadable=error)
 
-        server_hosts = {parse_address(server).host for server in servers}
+        server_hosts = {parse_address(server).host for server in servers.addresses}
 
         def node(name: str) -> Node:
             found = nodes.get(name, NodeObject(name))

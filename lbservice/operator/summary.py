@@ -8,7 +8,7 @@ from lbservice.base.text import plural, rfc3339, span
 from lbservice.fleet.orders import DrainOrder, Order
 from lbservice.fleet.report import Report, Step
 from lbservice.operator.guards import usual_budget
-from lbservice.operator.nodes import TIME_TO_ANSWER, Fleet, Node, names
+from lbservice.operator.nodes import TIME_TO_ANSWER, TIME_TO_REPORT, Fleet, Node, names
 from lbservice.operator.progress import (
     Standing,
     current_orders,
@@ -210,12 +210,32 @@ def condition(fleet: Fleet, servers: list[ServerSummary]) -> FleetCondition:
         return FleetCondition(
             "down" if is_down else "degraded", troubles[:first], [*troubles[first:], *left_out]
         )
+    if dropped := _dropped_since_the_reports(fleet, servers):
+        lacking = ", ".join(dropped[:_MOST_TOLD])
+        headline = (
+            f"The cluster's Endpoints do not list {lacking}, and no node has reported since they changed."
+        )
+        return FleetCondition("unknown", [headline], ["What follows may be out of date.", *left_out])
     count = len(reporting)
     who = f"all {count:,} nodes" if count == len(fleet.nodes) > 1 else f"the {plural(count, 'ready node')}"
     if bare := [node for node in fleet.nodes if node.is_bare_control_plane]:
         who = f"the {plural(count, 'reporting node')}"
         left_out.append(f"These control-plane nodes do not report: {names(bare, 3)}.")
     return FleetCondition("ok", [f"Every server is good for {who}."], left_out)
+
+
+def _dropped_since_the_reports(fleet: Fleet, servers: list[ServerSummary]) -> list[str]:
+    """No node can report while every API server is down, so the last reports still say that all is well.
+
+    A command that begins after such an outage has not met it. But the first server to return takes those that
+    are still down out of the Endpoints.
+    """
+    changed, listed = fleet.api_servers_changed, [server.address for server in servers if server.listing]
+    if fleet.now > changed + TIME_TO_REPORT or any(node.written > changed for node, _ in fleet.reporting):
+        return []
+    # Nodes may know the servers by other addresses, such as names. The Endpoints then say nothing of those.
+    is_comparable = fleet.api_servers and set(fleet.api_servers) <= set(listed)
+    return [address for address in listed if address not in fleet.api_servers] if is_comparable else []
 
 
 def _lesser_troubles(fleet: Fleet, servers: list[ServerSummary]) -> list[str]:
