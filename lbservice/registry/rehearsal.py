@@ -19,6 +19,7 @@ from lbservice.registry.closing import Wait
 from lbservice.registry.events import CloseOrder, Event, Reason
 from lbservice.registry.order import Criterion
 from lbservice.registry.registry import Registry
+from lbservice.registry.rules import Rules
 from lbservice.registry.state import Check, Condition, Server
 from lbservice.registry.states import Status
 
@@ -207,7 +208,7 @@ class _Run:
                 deadline = max(deadline, 2 * self._now - self._began + gap)
             if rounds < max(caught_up, last_round) and next_round <= deadline:
                 self._now = max(self._now, next_round)
-                has_changed = yield from self._repeat_checks()
+                has_changed = yield from self._repeat_checks(gap)
                 rounds, next_round = rounds + 1, self._now + gap
                 if has_changed and rounds <= caught_up:
                     caught_up = min(rounds + enough, _LONGEST_CHAIN * enough)
@@ -227,19 +228,21 @@ class _Run:
 
     def _time_for_a_round(self) -> float:
         """The longest that it may take until each check that matters has begun afresh, and ended."""
-        servers, rules = self.registry.servers.values(), self.registry.rules
-        gap = rules.interval * (1 + rules.jitter)
+        servers, gap = self.registry.servers.values(), _longest_interval(self.registry.rules)
         if all(server.steady_since is not None for server in servers if server.connections):
             return gap
         checks = filter(None, (server.evidence.last_check for server in servers))
         return max([gap, *(2 * (check.ended - check.began) for check in checks)])
 
-    def _repeat_checks(self) -> Generator[None, None, bool]:
+    def _repeat_checks(self, gap: float) -> Generator[None, None, bool]:
         """Returns whether that moved any server on, towards good or towards failing."""
         registry, now = self.registry, self._now
         progress = [observe.progress(server) for server in registry.servers.values()]
+        # A new server is checked at once, and then at its own pace, even if others make the round long.
+        checks_of_a_newcomer = math.ceil(gap / _longest_interval(registry.rules))
         any_is_proven = observe.another_passes(registry.state, None)
-        for number, server in enumerate(registry.servers.values(), 1):
+        # What a 401 or 403 counts as depends on the other servers' checks, so those come first.
+        for number, server in enumerate(sorted(registry.servers.values(), key=_was_not_let_in), 1):
             evidence = server.evidence
             last = evidence.last_pass if server.slow else evidence.last_check
             check = last or Check(now, now, Outcome.PASSED, "")
@@ -249,7 +252,8 @@ class _Run:
                 again = replace(check, began=now - (check.ended - check.began), ended=now, is_fresh=True)
                 if again.is_overdue and not server.failing:
                     observe.count_check(server, replace(again, outcome=Outcome.TIMEOUT, is_overdue=False))
-                observe.count_check(server, again)
+                for _ in range(1 if last else checks_of_a_newcomer):
+                    observe.count_check(server, again)
             if not number % _CHECKS_IN_A_TURN:
                 yield
         registry.settle(now)
@@ -279,6 +283,15 @@ class _Run:
         batch = Batch(order.count, round(first - self._began, 3), round(last - self._began, 3))
         batches = self.closed.setdefault(order.server, {})
         batches[order.reason] = batch.plus(batches.get(order.reason))
+
+
+def _longest_interval(rules: Rules) -> float:
+    return rules.interval * (1 + rules.jitter)
+
+
+def _was_not_let_in(server: Server) -> bool:
+    check = server.evidence.last_check
+    return check is not None and check.outcome is Outcome.UNAUTHORIZED
 
 
 def _is_sound(server: Server) -> bool:

@@ -1,5 +1,7 @@
 """What previews, reasons and countdowns say, beside what then happens, on a fake clock."""
 
+import re
+
 import pytest
 
 from lbservice.base.address import Address
@@ -7,8 +9,8 @@ from lbservice.base.errors import Refused
 from lbservice.registry import Criterion, Policy, Registry, Rules, Wait, rehearse
 from lbservice.reporting import explain
 from lbservice.reporting.previews import tell
-from tests.simulation.words import finish
-from tests.support.world import A, B, C, D, Mode, World, busy
+from tests.simulation.words import finish, seconds_in
+from tests.support.world import A, B, C, D, Mode, World, busy, every_phase
 
 
 def preview(world, change, *subjects):
@@ -128,6 +130,20 @@ def test_it_foresees_that_a_401_is_a_failure_once_another_server_lets_the_check_
     world.run(3).add_clients(4)
     told = preview(world, lambda registry, now: registry.undrain(B, now, "test"))
     assert told.closes == 4 and world.time_until(lambda: not world.load(A)) <= told.within
+
+
+@every_phase
+def test_it_foresees_that_a_new_server_ends_the_refuge_of_one_that_answers_401(seed):
+    world, _ = busy(seed=seed, listed=[A])
+    world.set_mode(Mode.DEAD, C)
+    world.set_members([A, C])
+    world.is_chatty = False
+    world.set_mode(Mode.HUNG, A)
+    world.run(4).set_mode(Mode.UNAUTHORIZED, C)
+    world.time_until(lambda: world.registry.good)
+    told = preview(world.run(1), members([A, B, C]))
+    promised = seconds_in(re.search(r"8 connections within ([^,]*)", told.summary)[1])
+    assert world.time_until(lambda: not world.load(A)) <= promised
 
 
 def test_an_undrain_tells_what_it_spares():
