@@ -357,7 +357,7 @@ FAULTS = {
         {"avoided": 2, "lost": None},
     ),
     "20% of its packets are lost": (lossy, {"slow": 20, "lost": None}),
-    "A server with over 40 of 60 clients answers 500": (
+    "Any server with over 40 of the 60 clients answers 500": (
         stampede,
         {"most cuts": 3, "cuts": None, "late cuts": 0},
     ),

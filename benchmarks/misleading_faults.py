@@ -348,20 +348,23 @@ FAULTS = {
         {"cut": 0, "freed": None},
     ),
     "Short connections use up the local ports": (ports_run_out, {"cut": 0, "blamed": 0}),
-    'Five take-overs, with `prefer = ["subnet"]`': (taken_over, {"far": 0, "lost": 0}),
-    "All servers freeze for 14 s, and the watches' resumes 0.3 s late": (common_stall(all_freeze), _CALM),
+    'Five handovers, with `prefer = ["subnet"]`': (taken_over, {"far": 0, "lost": 0}),
+    "All servers freeze for 14 s, and the one in use resumes 0.3 s late": (common_stall(all_freeze), _CALM),
     "This host is cut off for 15 s": (common_stall(cut_off), _CALM),
     "etcd stalls, and the servers notice 2.6 s apart": (common_stall(etcd_stalls), _CALM),
     "A server dies, and a drained one is then stopped": (drained_one_is_stopped, {"stampedes": 0}),
-    "A take-over comes between two failures": (handover_between_failures, {"stampedes missed": 0}),
-    "Under the guard, an idle server blips after 4 min": (idle_server_blips, {"guards left on": 0}),
+    "A handover comes between two failures": (handover_between_failures, {"stampedes missed": 0}),
+    "Under the stampede guard, an idle server fails briefly after 4 min": (
+        idle_server_blips,
+        {"guards left on": 0},
+    ),
     "A standby fails twice, and is listed 5 min later": (standby_is_listed_later, {"held down": 0}),
     "Under `spread`, one of three closes each new connection": (drops_its_clients, {"dropped": 10}),
 }
 # The first has only 50 ms to spare, and the second keeps the machine busy.
 ALONE = {slow_handshake_earlier, taken_over}
 MEASURES = {
-    "steered": "other new ones steered away",
+    "steered": "other new ones sent to another server",
     "left behind": "left behind by a paced failback, of 8",
     "held down": "servers held down",
     "stampedes": "stampedes declared",
