@@ -67,6 +67,8 @@ class Fate:
     due: float = math.inf
     # What must be closed now.
     order: CloseOrder | None = None
+    # What must be closed before that, whatever its number: the connections that a failing server ignores.
+    ignored: CloseOrder | None = None
     # The servers whose checks will decide, with when each of those checks should begin.
     checks: Mapping[Server, float] = field(default_factory=dict)
 
@@ -84,8 +86,8 @@ def fates(server: Server, last_byte: float, now: float) -> Iterator[Fate]:
             yield _for_eviction(server, reason, eviction, now)
 
 
-def take_order(server: Server, last_byte: float, now: float) -> tuple[CloseOrder | None, float]:
-    """Returns the order to carry out now, if any, and when to ask again."""
+def take_orders(server: Server, last_byte: float, now: float) -> tuple[list[CloseOrder], float]:
+    """Returns the orders to carry out now, and when to ask again."""
     for eviction in server.evictions.values():
         if eviction.total is None and now >= eviction.opens_at:
             eviction.total = eviction.surplus
@@ -100,16 +102,17 @@ def take_order(server: Server, last_byte: float, now: float) -> tuple[CloseOrder
             server.pool.checks_due.update(fate.checks)
             server.stretch.spared_at = now
     order = min((fate.order for fate in its_fates if fate.order), key=_what_it_spares, default=None)
-    if order and order.reason is Reason.FAILURE and (trouble := server.trouble):
-        trouble.last_closing_at = now
-        if order.count < server.connections:
-            server.stretch.share = order.count
-    return order, min((fate.due for fate in its_fates if fate.due > now), default=math.inf)
+    orders = [each for each in (*(fate.ignored for fate in its_fates), order) if each]
+    if server.trouble and any(each.reason is Reason.FAILURE for each in orders):
+        server.trouble.last_closing_at = now
+    if order and order.reason is Reason.FAILURE and order.count < server.connections:
+        server.stretch.share = order.count
+    return orders, min((fate.due for fate in its_fates if fate.due > now), default=math.inf)
 
 
-def _what_it_spares(order: CloseOrder) -> tuple[float, bool]:
+def _what_it_spares(order: CloseOrder) -> float:
     """Of a server's orders, the one that spares the fewest connections is carried out first."""
-    return order.pause or 0.0, order.silent_since is not None
+    return order.pause or 0.0
 
 
 # Failures
@@ -144,23 +147,26 @@ def _for_failure(server: Server, trouble: Trouble, last_byte: float, now: float)
     wait, deadline = _grace(server, trouble, refuge)
     due = min(deadline, silent_at) if wait is Wait.SENDING else deadline
     in_shares = server.pool.guard is not None and (now < silent_at or trouble.cause is Outcome.ERROR)
+    ignored, unproven_from = None, server.evidence.unproven_from
+    if wait is Wait.SENDING and failed_again and server.last_serial >= unproven_from:
+        # A server can keep serving old connections while it ignores new ones. So a recent connection gets the
+        # grace, or waits for its share, only if it has carried data itself.
+        recent = order(why, serials=range(unproven_from, sys.maxsize))
+        ignored = replace(recent, silent_since=now - rules.recent_byte)
     if now < due:
-        fate = Fate(Reason.FAILURE, count, wait, deadline, due)
-        fate = replace(fate, wait=Wait.SHARES, deadline=math.inf) if in_shares else fate
-        unproven_from = server.evidence.unproven_from
-        if wait is Wait.SENDING and failed_again and server.last_serial >= unproven_from:
-            # A server can keep serving old connections while it ignores new ones. So a recent connection gets
-            # the grace only if it has carried data itself.
-            recent = order(why, serials=range(unproven_from, sys.maxsize))
-            return replace(fate, order=replace(recent, silent_since=now - rules.recent_byte))
-        return fate
+        fate = Fate(Reason.FAILURE, count, wait, deadline, due, ignored=ignored)
+        return replace(fate, wait=Wait.SHARES, deadline=math.inf) if in_shares else fate
+    share_wait = rules.longest_share_wait * rules.interval
+    if in_shares and ignored and trouble.last_closing_at == NEVER:
+        # The size of a share is settled only once the ignored connections have gone.
+        return Fate(Reason.FAILURE, count, Wait.SHARES, due=min(now + share_wait, silent_at), ignored=ignored)
     if in_shares:
         share = min(max(server.stretch.share, math.ceil(count / rules.guard_shares)), count)
-        next_share_at = trouble.last_closing_at + rules.longest_share_wait * rules.interval
+        next_share_at = trouble.last_closing_at + share_wait
         is_due = failed_again or now >= next_share_at
         some = order(f"{why}; in batches, since the stampede guard is on", share) if is_due else None
         due = min((moment for moment in (silent_at, next_share_at) if moment > now), default=math.inf)
-        return Fate(Reason.FAILURE, count, Wait.SHARES, due=due, order=some)
+        return Fate(Reason.FAILURE, count, Wait.SHARES, due=due, order=some, ignored=ignored)
     return Fate(Reason.FAILURE, count, Wait.DEADLINE, now, now, order(why))
 
 
@@ -234,13 +240,14 @@ def _checks_against_a_stall(
     if max(works_since, last_late_at) + spread < spared_at < trouble.since:
         # Its clients were spared in its last failure, of which the refuge then showed no sign.
         return {}
-    if answers:
+    barely_passed_at = refuge.evidence.barely_passed_at
+    if barely_passed_at > trouble.since and not answers:
+        # That may have been the end of a stall which was just too short to fail the refuge. The wait is
+        # bounded, or a refuge that is always so slow would keep the clients on a hung server.
+        proof_at = min(barely_passed_at, trouble.since + spread) + spread
+    elif answers or last_late_at + spread > trouble.since:
         # The refuge may only be the last to fail.
         proof_at = trouble.since + spread
-    elif last_late_at + spread > trouble.since:
-        # Its late check may also have been the end of a stall that was too short to fail it. The wait is
-        # bounded, or a refuge that is often late would keep the clients on a hung server.
-        proof_at = min(max(last_late_at, trouble.since), trouble.since + spread) + spread
     elif refuge.slow:
         return {}
     else:

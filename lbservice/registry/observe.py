@@ -180,6 +180,8 @@ def _count_pass(server: Server, check: Check) -> None:
     if rules.fall == 1 and now - check.began > rules.late_after * rules.timeout:
         # With that setting a late check gets no second opinion, and so has not been reported.
         server.evidence.last_late_at = now
+    if now - check.began > rules.barely_after * rules.timeout:
+        server.evidence.barely_passed_at = now
     passes = health.run if isinstance(health.run, Passes) else Passes(check.began)
     passes.count += 1
     if passes.steady_since is None and passes.count >= rules.rise:

@@ -108,5 +108,7 @@ class Pace:
         server, rules, check = self._server, self._server.pool.rules, self._server.evidence.last_check
         if not (server.trouble and server.failing and (server.slow or (check and check.is_overdue))):
             return 0.0
-        usual = rules.slow_patience_factor * server.trouble.slowest
+        # The slowest answer may be one that a stall held up. With a good server at hand, less will do.
+        slowest = min(server.trouble.slowest, rules.slow_patience if server.pool.lineup.good else math.inf)
+        usual = rules.slow_patience_factor * slowest
         return min(max(rules.slow_patience, usual), rules.longest_check)

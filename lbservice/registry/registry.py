@@ -454,8 +454,8 @@ class Registry:
         self.seeks_refuge = any(server.failing and server.connections for server in carrying)
         close_orders, checks_due, self.state.checks_due = [], self.state.checks_due, {}
         for server in carrying:
-            close_order, due = closing.take_order(server, last_byte(server.address), now)
-            close_orders += [close_order] if close_order else []
+            its_orders, due = closing.take_orders(server, last_byte(server.address), now)
+            close_orders += its_orders
             self._deadline = min(self._deadline, due)
         if self.state.checks_due != checks_due:
             self.version += 1

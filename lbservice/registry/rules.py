@@ -43,6 +43,8 @@ class Rules:
     late_after: float = 0.4
     late_after_usual: float = 1.5
     most_checks_at_once: int = 3
+    # A check has barely passed if it took this share of the timeout.
+    barely_after: float = 0.8
 
     # How long they may take. A server that answers late is given the longer of the two patiences.
     longest_check: float = 10.0

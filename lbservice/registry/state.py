@@ -151,6 +151,8 @@ class Evidence(Struct):
     last_hard_failure_at: float = NEVER
     # When a check was last late, even if a second opinion then passed.
     last_late_at: float = NEVER
+    # When a check last passed that had nearly timed out.
+    barely_passed_at: float = NEVER
     recheck: Recheck | None = None
     # Connections from this serial number on were opened after the last pass on a new connection.
     unproven_from: int = 0

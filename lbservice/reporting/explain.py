@@ -163,7 +163,8 @@ def why_chosen(choice: Choice | None, now: float) -> str:
 def fate(fates: Iterable[Fate], connections: int, now: float) -> str | None:
     """The earliest first, until one concerns all the connections."""
     clauses = []
-    for one in sorted(fates, key=lambda one: (one.deadline, one.wait.value)):
+    # One that only waits for a quiet moment may come at any time.
+    for one in sorted(fates, key=lambda one: (one.wait is not Wait.QUIET, one.deadline, one.wait.value)):
         when = f"within {countdown(one.deadline - now)}" if now < one.deadline < math.inf else "now"
         clauses.append(WAITS[one.wait].format(when=when, reason=one.reason))
         if one.count >= connections:

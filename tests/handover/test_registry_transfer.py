@@ -77,4 +77,4 @@ def test_the_states_version_changes_with_its_fields():
     names = sorted(field_names(msgspec.inspect.type_info(PoolState)))
     assert "Trouble.since" in names
     advice = "put the new checksum here; if the old fields were in a release, raise STATE_VERSION too"
-    assert (STATE_VERSION, zlib.crc32(" ".join(names).encode())) == (1, 873680756), advice
+    assert (STATE_VERSION, zlib.crc32(" ".join(names).encode())) == (1, 2209293210), advice

@@ -99,6 +99,19 @@ def test_a_slow_server_that_hangs_frees_its_clients_within_eight_seconds(seed, s
 
 
 @every_phase
+def test_a_check_that_a_stall_held_up_does_not_make_that_any_longer(seed):
+    world, serving = busy(seed=seed)
+    world.slow_check = 9
+    world.set_mode(Mode.SLOW_CHECKS, A, B, C)
+    world.run(12).slow_check = 1.5
+    checks = len(world.run(12).checks[serving])
+    world.time_until(lambda: len(world.checks[serving]) > checks)
+    world.set_mode(Mode.UP, *{A, B, C} - {serving})
+    world.set_mode(Mode.HUNG, serving)
+    assert world.load(serving) == 8 and world.time_until(lambda: not world.load(serving)) <= 8
+
+
+@every_phase
 def test_slow_servers_whose_checks_vary_cut_no_client_that_they_serve(seed):
     world, _ = busy(seed=seed)
     world.set_mode(Mode.SLOW_CHECKS, A, B, C)

@@ -162,6 +162,14 @@ def test_a_grace_counts_down_to_its_real_end():
     assert world.time_until(lambda: not world.load(serving)) <= 1
 
 
+def test_a_closing_that_only_waits_for_quiet_is_told_before_one_with_an_earlier_deadline():
+    world, serving = busy(rules=Rules(drain_timeout=2))
+    world.is_busy = True
+    world.drain(serving)
+    world.set_members({A, B, C} - {serving})
+    assert fate(world.run(0), serving) == "closed within 5 s, because of the drain, as soon as they are quiet"
+
+
 def test_a_strict_pool_tells_each_servers_own_trouble():
     world, _ = busy(listed=[A, B], rules=Rules(strict=True))
     world.drain(A)

@@ -183,6 +183,23 @@ def test_under_the_guard_slow_checks_do_not_hold_the_shares_up():
     assert len(world.closings) == 4
 
 
+def test_under_the_guard_the_clients_that_a_server_ignores_wait_for_no_share():
+    world, _ = guarded()
+    serving = world.run(40).clients[0].server
+    # This uses up its grace.
+    world.drain(min({A, B, C} - {serving}), force=True)
+    world.drain(max({A, B, C} - {serving}), force=True)
+    world.set_mode(Mode.OVERLOADED, serving)
+    world.run(12).set_mode(Mode.UP, serving)
+    world.run(5).set_mode(Mode.ONLY_SHAKES_HANDS, serving)
+    ignored = world.add_clients(24)
+    world.run(4).events.clear()
+    world.registry.undrain(min({A, B, C} - {serving}), world.clock.now, "test")
+    world.time_until(lambda: world.closings)
+    assert not any(client.server == serving for client in ignored)
+    assert world.registry.guard and world.load(serving) > 0
+
+
 def test_a_failback_ends_the_guard():
     world, serving = guarded()
     world.failback(serving)

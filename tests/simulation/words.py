@@ -60,6 +60,9 @@ class WordAuditedWorld(AuditedWorld):
         server, kind = event.server, event.kind
         if event.state is not None:
             self._states[server] = event.state
+        if kind is Kind.OUTAGE or (kind is Kind.TRANSITION and event.state is FAILED):
+            # That may set a drain aside. No event says so if its server has another drain, or has left.
+            self._said = {a: said for a, said in self._said.items() if a not in self.may_be_set_aside}
         if kind in _ORDERS:
             self._said.clear()
         if kind is Kind.TRANSITION and event.state in GOOD_STATES and event.previous not in GOOD_STATES:
@@ -74,7 +77,8 @@ class WordAuditedWorld(AuditedWorld):
             self._suspects.add(server)
         elif (
             (event.previous and event.state is FAILED)
-            or kind is Kind.OUTAGE
+            # One that is "at" an IP address says nothing of the name's other addresses.
+            or (kind is Kind.OUTAGE and not event.detail.startswith("at "))
             or "no longer suspect" in event.detail
         ):
             self._suspects.discard(server)
@@ -258,6 +262,10 @@ class WordAuditedWorld(AuditedWorld):
             after, late = event.at - began, _MOMENT + lateness + slack * (not is_exact)
             in_time = any(batch.first * is_exact - _MOMENT <= after <= batch.last + late for batch in own)
             self.expect(in_time, f"preview: {preview}, and {event.reason} closed some after {after} s")
+        if lateness and any(event.at >= began for event in self.said(Kind.CLEARED)):
+            # A server that ceases to be demoted keeps the busy connections that were about to leave it.
+            spared = max(expected[Reason.PREFERENCE] - found[Reason.PREFERENCE], 0)
+            found += Counter({Reason.PREFERENCE: spared})
         holds = found == expected if is_exact else found.total() == expected.total()
         self.expect(holds, f"preview: {preview}, and {dict(found)} were closed")
         told = sum(map(int, re.findall(r"(\d+) connections? (?:now|in|within)", preview.summary)))
