@@ -279,10 +279,18 @@ class _Run:
         first, last, eviction = self._began, self._now, server.evictions.get(order.reason)
         if eviction and eviction.deadline > self._previous:
             last = min(self._now, eviction.deadline)
-            first = last if eviction.began <= self._began and _is_sound(server) else first
+            first = first if self._checks_may_hasten(server) else last
         batch = Batch(order.count, round(first - self._began, 3), round(last - self._began, 3))
         batches = self.closed.setdefault(order.server, {})
         batches[order.reason] = batch.plus(batches.get(order.reason))
+
+    def _checks_may_hasten(self, server: Server) -> bool:
+        """Whether a check may start a closing of the server's connections, or already has in this run."""
+        return (
+            not _is_sound(server)
+            or self.registry.drains.is_set_aside(server.key.name)
+            or any(eviction.began > self._began for eviction in server.evictions.values())
+        )
 
 
 def _longest_interval(rules: Rules) -> float:

@@ -146,6 +146,14 @@ def test_it_foresees_that_a_new_server_ends_the_refuge_of_one_that_answers_401(s
     assert world.time_until(lambda: not world.load(A)) <= promised
 
 
+def test_it_names_no_exact_time_if_a_drain_may_come_back_into_force_before_it():
+    world, _ = busy(1, listed=[A], rules=Rules(rise=3, drain_timeout=4))
+    world.registry.set_fleet_drains({A: world.new_drain(4, 4, fleet=True, phase=0.3)}, world.clock.now)
+    told = preview(world.run(10), members([B]))
+    assert "Closes 1 connection within 4 s" in told.summary
+    assert world.time_until(lambda: not world.load(A)) < 3.9
+
+
 def test_an_undrain_tells_what_it_spares():
     world, serving = busy()
     world.drain(serving, 30)
