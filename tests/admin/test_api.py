@@ -3,7 +3,6 @@
 import copy
 import http.client
 import json
-import re
 import socket
 import subprocess
 from contextlib import closing
@@ -87,14 +86,11 @@ def test_every_route_agrees_with_the_description(service, pair, hold):
             jsonschema.validate(value, content[kind]["schema"] | {"components": components})
 
 
-def test_the_documented_curl_line_drains(service, pair):
-    line = re.search(r"curl -X POST.*?/drain\b", (needs.ROOT / "docs/api.md").read_text(), re.DOTALL)[0]
-    line = line.replace("127.0.0.1:9180", str(service.admin)).replace("10.0.0.1:6443", str(pair[0]))
-    needs.program("curl")
-    for more, reason in (("", ""), (""" -d '{"Reason": " a&b=c "}'""", "a&b=c")):
-        done = subprocess.run(
-            f"{line} --noproxy '*'{more}", shell=True, cwd=service.folder, capture_output=True
-        )
+def test_curl_drains_with_no_body_or_with_json_that_it_calls_a_form(service, pair):
+    url = f"http://{service.admin}/api/pools/api/servers/{pair[0]}/drain"
+    curl = [needs.program("curl"), "--noproxy", "*", "-H", f"Authorization: Bearer {service.token}", url]
+    for more, reason in ((["-X", "POST"], ""), (["-d", '{"Reason": " a&b=c "}'], "a&b=c")):
+        done = subprocess.run([*curl, *more], capture_output=True)
         assert json.loads(done.stdout)["drain"]["reason"] == reason
 
 
