@@ -4,11 +4,13 @@ import os
 import signal
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from lbservice.operator.roll import shell
 from lbservice.operator.roll.shell import TookTooLong, run_command, why_it_fails
+from tests.support import needs
 from tests.support.waiting import wait_for
 
 
@@ -27,6 +29,16 @@ def test_a_command_that_hangs_is_ended_with_all_that_it_started(monkeypatch, tmp
     with pytest.raises(TookTooLong, match="after 1 s"):
         run_command(deaf, {"PID_FILE": str(tmp_path / "pid")}, 1, None)
     wait_for(lambda: not is_running(int((tmp_path / "pid").read_text())))
+
+
+def test_it_finds_what_a_command_started_with_no_ps_or_with_no_proc(monkeypatch, cleanup):
+    child = cleanup.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
+    with monkeypatch.context() as small_system:
+        small_system.setenv("PATH", "")
+        assert child.pid in shell._family_of(os.getpid())
+    needs.program("ps")
+    monkeypatch.setattr(shell, "sys", SimpleNamespace(platform="darwin"))
+    assert child.pid in shell._family_of(os.getpid())
 
 
 def test_an_interrupt_that_comes_as_the_command_starts_still_ends_it(monkeypatch, cleanup):

@@ -3,10 +3,12 @@
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO, Any
 
 from lbservice.base.errors import Refused
@@ -95,15 +97,22 @@ def _send(number: int, targets: list[int]) -> list[int]:
 
 def _family_of(pid: int) -> list[int]:
     """A command at a terminal shares our own process group, so its processes are found by their parents."""
-    family, listing = [pid], ""
-    with suppress(OSError, subprocess.SubprocessError):
-        listing = subprocess.check_output(
-            ["ps", "-A", "-o", "pid=", "-o", "ppid="], text=True, timeout=_GRACE
-        )
-    pairs = [tuple(map(int, line.split())) for line in listing.splitlines()]
+    family, pairs = [pid], list(_processes_and_parents())
     for member in family:
         family += [child for child, parent in pairs if parent == member]
     return family
+
+
+def _processes_and_parents() -> Iterator[tuple[int, int]]:
+    """A small Linux system may have no ``ps``, and the others have no ``/proc``."""
+    if sys.platform != "linux":
+        listing = subprocess.check_output(["ps", "-A", "-o", "pid=", "-o", "ppid="], timeout=_GRACE)
+        yield from ((int(pid), int(parent)) for pid, parent in map(bytes.split, listing.splitlines()))
+        return
+    for folder in Path("/proc").glob("[0-9]*"):
+        # The process may have ended. Its name, in brackets, is followed by its state and then its parent.
+        with suppress(OSError):
+            yield int(folder.name), int((folder / "stat").read_bytes().rpartition(b")")[2].split()[1])
 
 
 @contextmanager
