@@ -98,8 +98,8 @@ def take_orders(server: Server, last_byte: float, now: float) -> tuple[list[Clos
         if _is_waiting_for_quiet(server, fate, now)
     }
     for fate in its_fates:
-        if fate.wait is Wait.COMMON_STALL:
-            server.pool.checks_due.update(fate.checks)
+        server.pool.checks_due.update(fate.checks)
+        if _waits_out_a_stall(server, fate):
             server.stretch.spared_at = now
     order = min((fate.order for fate in its_fates if fate.order), key=_what_it_spares, default=None)
     orders = [each for each in (*(fate.ignored for fate in its_fates), order) if each]
@@ -255,6 +255,13 @@ def _checks_against_a_stall(
         # check, so a pass from before that check timed out proves nothing.
         proof_at = trouble.since + failing.pool.rules.timeout
     return {} if refuge.has_passed_since(proof_at - ROUNDING) else {refuge: proof_at}
+
+
+def _waits_out_a_stall(failing: Server, fate: Fate) -> bool:
+    """Whether its clients are being spared for ``stall_spread``, and not just for one more check."""
+    if fate.wait is not Wait.COMMON_STALL or failing.trouble is None:
+        return False
+    return max(fate.checks.values()) >= failing.trouble.since + failing.pool.rules.stall_spread
 
 
 def _works_since(refuge: Server) -> float:

@@ -131,3 +131,12 @@ def test_a_pass_just_before_the_stall_makes_no_refuge(seed, fall):
     world.time_until(lambda: len(world.checks[A]) > checks)
     world.run(0.85).set_mode(Mode.HUNG, A, B, C)
     assert not world.run(10).closings
+
+
+def test_a_brief_hang_of_its_own_does_not_cost_a_server_the_wait_in_the_next_stall():
+    for seed in range(24):
+        world, serving = busy(seed=seed)
+        world.run(2).set_mode(Mode.OVERLOADED, serving)
+        world.run(4).set_mode(Mode.UP, serving)
+        stall(world.run(10), Mode.NOT_READY, [serving], 2.6)
+        assert not world.run(6).closings, seed
