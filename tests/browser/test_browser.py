@@ -70,6 +70,8 @@ def test_an_operator_drains_fails_back_and_finds_it_in_the_history(scene, hold, 
         expect(page.locator("#effect")).to_contain_text("Closes 3 connections now. New connections go to")
         page.get_by_role("button", name="Fail back").click()
         page.get_by_role("link", name=str(a), exact=True).click()
+        # This also waits for the page's script, which is what notices the stop.
+        page.wait_for_url(f"**/servers/{a}")
 
         service.stop()
         expect(page.get_by_role("alert")).to_contain_text("Lost the service")
