@@ -1,6 +1,5 @@
 """The faults of the failover benchmark. Each returns its measures."""
 
-import asyncio
 import random
 import signal
 import threading
@@ -11,6 +10,7 @@ from datetime import UTC, datetime
 from itertools import count as counting
 from ssl import CERT_OPTIONAL
 
+from benchmarks.crowd import waiting_crowd
 from benchmarks.scene import WATCH
 from lbservice.cli.toy_server import NOT_READY, READY, SHUTTING_DOWN
 from tests.support.servers import Repeating, free_address
@@ -124,22 +124,10 @@ def hang(scene, server):
 
 
 def crowd_meets_a_hang(scene):
-    async def ask():
-        with suppress(OSError, asyncio.IncompleteReadError):
-            async with asyncio.timeout(30):
-                reader, writer = await asyncio.open_connection(*scene.listen, ssl=scene.trust)
-                writer.write(b"GET / HTTP/1.1\r\n\r\n")
-                answer = await reader.readuntil(b"\r\n\r\n")
-                writer.transport.abort()
-                return b" 200 " in answer
-        return False
-
-    async def crowd():
-        return await asyncio.gather(*(ask() for _ in range(1000)))
-
-    scene.start()
-    scene.connect(1)[1].hang()
-    return {"lost": asyncio.run(crowd()).count(False)}
+    with waiting_crowd(scene.listen, scene.pki.ca) as send_in:
+        scene.start()
+        scene.connect(1)[1].hang()
+        return {"lost": send_in(1000)}
 
 
 def pauses(scene):
