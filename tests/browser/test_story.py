@@ -25,6 +25,9 @@ def test_a_hang_a_stop_and_a_return_are_told_as_the_clients_saw_them(balance, ma
     def when(key):
         return datetime.fromisoformat(latest()[key]).timestamp()
 
+    def ages():
+        return [connection["age"] for connection in service.get("/api/pools/api/connections")["connections"]]
+
     def visit(page):
         page.goto(f"http://{service.admin}/")
         page.get_by_role("link", name="History and incidents").click()
@@ -53,6 +56,8 @@ def test_a_hang_a_stop_and_a_return_are_told_as_the_clients_saw_them(balance, ma
         held = hold(service, 3)
         assert {client.server for client in held} == {"b"}
         service.wait_checks(a, 2)
+        # A connection that its server closes in its first quarter of a second counts as finished.
+        service.wait(lambda: min(ages()) > 0.5)
         b.stop()
         service.wait(lambda: all(client.is_closed for client in held))
         for client in held:
