@@ -34,12 +34,16 @@ def _count_lost(address, ca, count):
 
 @contextmanager
 def waiting_crowd(address, ca):
-    """Gives a function that sends in that many clients, and returns how many had no proper answer."""
+    """Gives ``send_in(count)``, which connects ``count`` clients to the address at once.
+
+    ``send_in`` returns the number of clients that did not get a 200 answer in time.
+    """
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
 
         def send_in(count):
             return process.submit(_count_lost, address, ca, count).result()
 
-        # The process starts now, so that its start cannot give the balancer time to notice a fault.
+        # Start the process before the fault begins. Otherwise the balancer could notice the fault while
+        # the process starts, and the crowd would never meet the hung server.
         send_in(0)
         yield send_in

@@ -56,7 +56,7 @@ def test_a_hang_a_stop_and_a_return_are_told_as_the_clients_saw_them(balance, ma
         held = hold(service, 3)
         assert {client.server for client in held} == {"b"}
         service.wait_checks(a, 2)
-        # A connection that its server closes in its first quarter of a second counts as finished.
+        # A connection that is closed in its first 0.25 s counts as finished, so let these grow older.
         service.wait(lambda: min(ages()) > 0.5)
         b.stop()
         service.wait(lambda: all(client.is_closed for client in held))
